@@ -1,0 +1,77 @@
+"""Defines `qsubclass::<layout>_linear`, and finds each device's kernel on first use.
+
+Every layout's op has the same schema. x is [..., K] and the result [..., n], in x's dtype. `codes`,
+`scales` and `zeros` (None if symmetric) are in the layout's own order. With `int8_inputs`, x is
+first rounded as `affine.round_activations(x, group_size, input_grid)` says.
+"""
+
+import importlib
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from qsubclass.diagnostics import warn_once
+
+LINEAR_SCHEMA = (
+    "(Tensor x, Tensor codes, Tensor scales, Tensor? zeros, Tensor? bias, Tensor? input_grid, "
+    "int n, int bits, int group_size, bool int8_inputs) -> Tensor"
+)
+
+library = torch.library.Library("qsubclass", "FRAGMENT")
+
+
+def define_linear(layout: str, reference: Callable[..., Tensor]) -> OpOverload:
+    """Define a layout's op. `reference` is the same product in plain PyTorch, for any device."""
+    name = f"{layout}_linear"
+    library.define(name + LINEAR_SCHEMA, tags=(torch.Tag.pt2_compliant_tag,))
+    op: OpOverload = getattr(torch.ops.qsubclass, name).default
+
+    def first_call(x: Tensor, *args: Any) -> Tensor:
+        # Loading a backend registers its kernels, which then get the calls without this detour.
+        device = x.device.type
+        if _load_backend(device, name):
+            return op(x, *args)
+        warn_once(
+            f"qsubclass has no fused {device} kernel for the {layout} layout here, so each product "
+            "dequantizes the weight first. The results are right, but slow."
+        )
+        return reference(x, *args)
+
+    library.impl(name, first_call, "CompositeExplicitAutograd")
+    torch.library.register_fake(op, _fake_linear, lib=library)
+    return op
+
+
+def _fake_linear(
+    x: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None,
+    bias: Tensor | None,
+    input_grid: Tensor | None,
+    n: int,
+    bits: int,
+    group_size: int,
+    int8_inputs: bool,
+) -> Tensor:
+    return x.new_empty((*x.shape[:-1], n))
+
+
+def _load_backend(device: str, name: str) -> bool:
+    """Register the kernels for a device type, and say whether the op `name` is among them."""
+
+    def registered() -> bool:
+        return torch._C._dispatch_has_kernel_for_dispatch_key(f"qsubclass::{name}", device.upper())
+
+    if device == "cpu":
+        return importlib.import_module("qsubclass.kernels.cpu").load() and registered()
+    if device == "cuda" and importlib.util.find_spec("triton"):
+        kernel = getattr(importlib.import_module("qsubclass.kernels.triton"), name, None)
+        if kernel is not None and not registered():
+            library.impl(name, kernel, "CUDA")
+        return kernel is not None
+    return False

@@ -1,0 +1,116 @@
+"""What a layout is: an order for the bits, and the op that multiplies by them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar, Literal, NamedTuple, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._ops import OpOverload
+
+from qsubclass.affine import Affine, round_activations
+from qsubclass.kernels.ops import define_linear
+
+Activations = Literal["int8", "int8_static"] | None
+
+
+class Scheme(NamedTuple):
+    """Everything about a quantized weight but its shape and its values."""
+
+    bits: int
+    group_size: int
+    symmetric: bool = True
+    activations: Activations = None
+
+
+class Packed(NamedTuple):
+    """A weight's tensors, in one layout's order. `zeros` is None when symmetric."""
+
+    codes: Tensor
+    scales: Tensor
+    zeros: Tensor | None
+
+
+@dataclass(frozen=True)
+class Layout(ABC):
+    """A frozen value that says how a weight is stored. Subclasses use `@register_layout`.
+
+    `pack` and `unpack` are plain PyTorch that never branches on values, so they also run on meta
+    tensors and in a traced graph. They see consecutive groups only: the tensor sorts act-order
+    columns first.
+    """
+
+    name: ClassVar[str]
+    op: ClassVar[OpOverload]
+    block_rows: ClassVar[int | None] = None
+    """If the first axis of every packed tensor counts blocks of this many rows, their number.
+    Slices on block boundaries are then views, and at 1 the weight can serve as an embedding."""
+
+    @abstractmethod
+    def refusal(self, scheme: Scheme) -> str | None:
+        """What this layout takes instead, if it cannot hold the scheme; otherwise None."""
+
+    @abstractmethod
+    def pack(self, affine: Affine) -> Packed:
+        """Contiguous tensors that hold `affine` exactly, padded as the kernel needs."""
+
+    @abstractmethod
+    def unpack(self, packed: Packed, n: int, k: int, scheme: Scheme) -> Affine:
+        """The inverse of `pack`, for an [n, k] weight."""
+
+    @classmethod
+    def reference_linear(
+        cls,
+        x: Tensor,
+        codes: Tensor,
+        scales: Tensor,
+        zeros: Tensor | None,
+        bias: Tensor | None,
+        input_grid: Tensor | None,
+        n: int,
+        bits: int,
+        group_size: int,
+        int8_inputs: bool,
+    ) -> Tensor:
+        """What `op` computes, in plain PyTorch: the fallback, and the export decomposition."""
+        scheme = Scheme(bits, group_size, zeros is None)
+        weight = cls().unpack(Packed(codes, scales, zeros), n, x.shape[-1], scheme).dequantize()
+        inputs = round_activations(x, group_size, input_grid) if int8_inputs else x.float()
+        return F.linear(inputs, weight, None if bias is None else bias.float()).to(x.dtype)
+
+
+LAYOUTS: dict[str, type[Layout]] = {}
+
+L = TypeVar("L", bound=type[Layout])
+
+
+def register_layout(name: str) -> Callable[[L], L]:
+    """Class decorator: defines the op `qsubclass::<name>_linear`. Saved tensors carry `name`."""
+
+    def register(cls: L) -> L:
+        if name in LAYOUTS:
+            raise ValueError(f"the layout name {name!r} is taken by {LAYOUTS[name].__name__}")
+        cls.name = name
+        cls.op = define_linear(name, cls.reference_linear)
+        LAYOUTS[name] = cls
+        return cls
+
+    return register
+
+
+def pad_to(matrix: Tensor, rows: int, columns: int) -> Tensor:
+    """Zero-pad a matrix to [rows, columns]."""
+    if matrix.shape == (rows, columns):
+        return matrix
+    return F.pad(matrix, (0, columns - matrix.shape[1], 0, rows - matrix.shape[0]))
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def compact(tensor: Tensor) -> Tensor:
+    """A row-major copy that keeps no larger storage alive."""
+    return tensor.clone(memory_format=torch.contiguous_format)

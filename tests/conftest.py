@@ -1,0 +1,38 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+from qsubclass import diagnostics
+
+settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("cuda"):
+                item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    """Each test starts from the same seed, and sees its own one-time warnings."""
+    torch.manual_seed(0)
+    diagnostics._warned.clear()
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of golden vectors and reference text."""
+    default = Path(__file__).resolve().parents[2] / "shared"
+    folder = Path(os.environ.get("QSUBCLASS_SHARED", default))
+    if not (folder / "golden").is_dir():
+        reason = f"no golden vectors in {folder}; set QSUBCLASS_SHARED"
+        if os.environ.get("CI") == "true":
+            pytest.fail(reason)
+        pytest.skip(reason)
+    return folder
