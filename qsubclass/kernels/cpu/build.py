@@ -1,0 +1,141 @@
+"""Compiles csrc/ into a shared library, once for each source, compiler, path and torch version."""
+
+import contextlib
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+from qsubclass.diagnostics import warn_once
+from qsubclass.kernels.cpu.paths import CpuPath
+
+SOURCES = Path(__file__).parent / "csrc"
+# No -ffast-math: the kernels rely on NaN and on exact rounding.
+FLAGS = ("-std=c++17", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-ffp-contract=fast")
+
+_TORCH = Path(torch.__file__).parent
+
+
+class BuildError(Exception):
+    """The library could not be built or loaded. The message gives the cause."""
+
+
+def load_library(path: CpuPath) -> None:
+    """Load the cached library, building it first if it is missing or damaged."""
+    if os.name != "posix":
+        raise BuildError("they need Linux or macOS. On Windows, use WSL.")
+    compiler = find_compiler()
+    name = f"{path.name}-{_key(compiler, path)}.so"
+    try:
+        library = cache_folder() / name
+        with contextlib.suppress(OSError):
+            return _load(library)
+        with _locked(library.with_suffix(".lock")):
+            with contextlib.suppress(OSError):  # built by another process while this one waited
+                return _load(library)
+            _build(compiler, path, library)
+        return _load(library)
+    except (OSError, RuntimeError) as error:  # RuntimeError: there is no home directory
+        warn_once(
+            f"qsubclass cannot keep its CPU kernels in its cache ({error}), so every process "
+            "builds them anew. Set QSUBCLASS_CACHE to a writable folder."
+        )
+    try:
+        with tempfile.TemporaryDirectory(prefix="qsubclass-") as folder:
+            _build(compiler, path, Path(folder, name))
+            _load(Path(folder, name))
+    except OSError as error:
+        raise BuildError(f"{error}. Set QSUBCLASS_CACHE to a writable folder.") from error
+
+
+def cache_folder() -> Path:
+    """QSUBCLASS_CACHE, or else qsubclass/ in the user's cache."""
+    if folder := os.environ.get("QSUBCLASS_CACHE"):
+        return Path(folder).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "qsubclass").absolute()
+
+
+def find_compiler() -> list[str]:
+    """The command in CXX, or else the first C++ compiler on the PATH."""
+    if command := shlex.split(os.environ.get("CXX", "")):
+        if not shutil.which(command[0]):
+            raise BuildError(f"CXX names {command[0]!r}, which was not found. Correct or unset it.")
+        return command
+    for name in ("c++", "g++", "clang++"):
+        if shutil.which(name):
+            return [name]
+    raise BuildError("no C++ compiler was found. Install g++ or clang++, or set CXX.")
+
+
+def _key(compiler: list[str], path: CpuPath) -> str:
+    version = _run([*compiler, "--version"])
+    facts = (compiler, version, path.flags, torch.__version__, platform.machine(), _libc())
+    digest = hashlib.sha256(repr(facts).encode())
+    # This file counts as source: it holds the flags.
+    for file in sorted([Path(__file__), *SOURCES.glob("*.cpp"), *SOURCES.glob("*.h")]):
+        digest.update(file.read_bytes())
+    return digest.hexdigest()[:20]
+
+
+def _libc() -> str | None:
+    return os.confstr("CS_GNU_LIBC_VERSION") if platform.libc_ver()[0] == "glibc" else sys.platform
+
+
+def _build(compiler: list[str], path: CpuPath, library: Path) -> None:
+    """Build beside `library` and rename, so that no process ever sees half a file."""
+    with tempfile.TemporaryDirectory(prefix="build-", dir=library.parent) as folder:
+        units = {"linear": path.flags, "binding": ("-isystem", str(_TORCH / "include"))}
+        objects = [f"{folder}/{unit}.o" for unit in units]
+        commands = [
+            [*compiler, "-O2", *FLAGS, *flags, "-c", str(SOURCES / f"{unit}.cpp"), "-o", target]
+            for (unit, flags), target in zip(units.items(), objects, strict=True)
+        ]
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(_run, commands))
+        built = Path(folder, library.name)
+        links = [f"-L{_TORCH / 'lib'}", f"-Wl,-rpath,{_TORCH / 'lib'}", "-ltorch_cpu"]
+        _run([*compiler, "-shared", *objects, *links, "-o", str(built)])
+        with built.open("rb") as file:
+            os.fsync(file.fileno())  # loading a file cut short by a power loss would crash
+        built.replace(library)
+
+
+def _run(command: Sequence[str]) -> str:
+    try:
+        result = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+        )
+    except OSError as error:
+        raise BuildError(f"{command[0]} did not start: {error}") from error
+    if result.returncode:
+        lines = result.stderr.strip().splitlines()
+        cause = [line for line in lines if "error" in line][:5] or lines[-5:]
+        summary = f"`{shlex.join(command)}` exited with status {result.returncode}."
+        raise BuildError("\n".join([summary, *cause, "Set CXX to a working C++17 compiler."]))
+    return result.stdout
+
+
+def _load(library: Path) -> None:
+    library.stat()
+    torch.ops.load_library(str(library))
+
+
+@contextlib.contextmanager
+def _locked(lock: Path) -> Iterator[None]:
+    """One builder at a time. The system frees the lock if its holder dies."""
+    import fcntl  # absent on Windows, where this module must still import
+
+    lock.parent.mkdir(parents=True, exist_ok=True)
+    with lock.open("a") as file:
+        with contextlib.suppress(OSError):  # without locks, builders only repeat each other's work
+            fcntl.flock(file, fcntl.LOCK_EX)
+        yield

@@ -1,0 +1,107 @@
+// The integer dot product: in every 32-bit lane, four unsigned codes times four int8 inputs.
+//
+//   sums = Dot::add(sums, Dot::codes(a), Dot::inputs(b))   adds sum((a - kShift) * b)
+//
+// `codes` and `inputs` do whatever can be shared by a row or a column of the register tile.
+// A kNarrow product sums in 16-bit lanes: start it at 0 and `widen` it after at most 8 adds.
+#pragma once
+
+#include "simd.h"
+
+namespace qsubclass {
+
+struct PlainDot {
+  static constexpr bool kNarrow = false;
+  static constexpr int kShift = 0;
+  static QS_INLINE Words codes(Words bytes) { return bytes; }
+  static QS_INLINE Words inputs(Words bytes) { return bytes; }
+  static QS_INLINE Words widen(Words sums) { return sums; }
+};
+
+#if defined(QS_AVX512)
+
+template <int Bits>
+struct Dot : PlainDot {
+  static QS_INLINE Words add(Words sums, Words codes, Words inputs) {
+    // With the intrinsic, GCC copies every accumulator and spills a full tile.
+    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(inputs));
+    return sums;
+  }
+};
+
+#elif defined(QS_NEON)
+
+template <int Bits>
+struct Dot : PlainDot {
+  static constexpr int kShift = Bits == 8 ? 128 : 0;  // sdot reads both sides as signed
+  static QS_INLINE Words codes(Words bytes) { return Bits == 8 ? bytes ^ 0x80808080u : bytes; }
+  static QS_INLINE Words add(Words sums, Words codes, Words inputs) {
+    return (Words)vdotq_s32((int32x4_t)sums, (int8x16_t)codes, (int8x16_t)inputs);
+  }
+};
+
+#else
+
+typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
+typedef uint16_t UnsignedShorts __attribute__((vector_size(4 * kLanes)));
+
+// Stops the compiler from regrouping a chain of sums, which costs more registers than exist.
+QS_INLINE Words pinned(Words sums) {
+#if defined(__x86_64__)
+  asm("" : "+x"(sums));
+#endif
+  return sums;
+}
+
+// In every 32-bit lane, the sum of its two signed 16-bit products.
+QS_INLINE Words multiply_pairs(Shorts a, Shorts b) {
+#if defined(QS_AVX2)
+  return (Words)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#else
+  const Words products = (Words)(a * b);  // a byte times a byte fits
+  return (Words)(((Ints)(products << 16) >> 16) + ((Ints)products >> 16));
+#endif
+}
+
+// Widens both sides to 16 bits, so that no value saturates.
+struct WideDot : PlainDot {
+  struct Split {
+    Shorts even, odd;
+  };
+  static QS_INLINE Split codes(Words bytes) {
+    return {(Shorts)((UnsignedShorts)bytes & 0xff), (Shorts)((UnsignedShorts)bytes >> 8)};
+  }
+  static QS_INLINE Split inputs(Words bytes) {
+    return {(Shorts)((UnsignedShorts)bytes << 8) >> 8, (Shorts)bytes >> 8};
+  }
+  static QS_INLINE Words add(Words sums, Split codes, Split inputs) {
+    sums = pinned(sums + multiply_pairs(codes.even, inputs.even));
+    return pinned(sums + multiply_pairs(codes.odd, inputs.odd));
+  }
+};
+
+#if defined(QS_AVX2)
+
+// Codes under 16: eight adds reach at most 8 * 2 * 15 * 128 = 30720 in a 16-bit lane.
+template <int Bits>
+struct Dot : PlainDot {
+  static constexpr bool kNarrow = true;
+  static QS_INLINE Words add(Words sums, Words codes, Words inputs) {
+    const __m256i pairs = _mm256_maddubs_epi16((__m256i)codes, (__m256i)inputs);
+    return pinned((Words)_mm256_add_epi16((__m256i)sums, pairs));
+  }
+  static QS_INLINE Words widen(Words sums) { return multiply_pairs((Shorts)sums, Shorts{} + 1); }
+};
+
+template <>
+struct Dot<8> : WideDot {};
+
+#else
+
+template <int Bits>
+struct Dot : WideDot {};
+
+#endif
+#endif
+
+}  // namespace qsubclass

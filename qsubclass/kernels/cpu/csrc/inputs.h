@@ -1,0 +1,147 @@
+// Brings rows of x into the order and number format that the register tiles read.
+#pragma once
+
+#include <cmath>
+
+#include "panel.h"
+
+namespace qsubclass {
+
+enum class Format {
+  floats,        // float32
+  digits,        // 24-bit fixed point a group, as three int8 rows whose results are summed
+  dynamic_int8,  // one scale a group
+  static_int8,   // on a given grid
+};
+
+constexpr int kDigits = 3;
+
+// What the integer tiles know of one group of one int8 row.
+struct GroupSummary {
+  float scale;     // NaN if the group holds a NaN or an infinity
+  float sum;       // of its int8 values
+  uint32_t start;  // offset * sum: a dot product that starts here has its codes centered
+};
+
+// Rows are dealt to tiles of `height` (the last may be lower), each [steps, its height, 32].
+// Summaries are [groups, its height] a tile.
+struct Inputs {
+  Format format;
+  int64_t rows;  // counting each digit
+  int height;
+  int offset;  // see GroupSummary::start
+  char* values;
+  GroupSummary* summaries;
+
+  int64_t tiles() const { return ceil_div(rows, height); }
+  int height_from(int64_t first_row) const { return std::min<int64_t>(height, rows - first_row); }
+};
+
+// Where one row's steps and groups go.
+template <class T>
+struct RowSlot {
+  T* values;
+  GroupSummary* summaries;
+  int64_t height;
+  int offset;
+
+  RowSlot(const Inputs& inputs, const Geometry& shape, int64_t row) : offset(inputs.offset) {
+    const int64_t within = row % inputs.height, first = row - within;
+    values = reinterpret_cast<T*>(inputs.values) + (first * shape.steps + within) * kStep;
+    summaries = inputs.summaries + first * shape.groups + within;
+    height = inputs.height_from(first);
+  }
+
+  T* at(uint64_t k) const { return values + k / kStep * height * kStep + k % kStep; }
+  void summarize(int64_t group, float scale, Ints sums) const {
+    const uint32_t sum = lane_sum((Words)sums);
+    summaries[group * height] = {scale, float(int32_t(sum)), sum * offset};
+  }
+};
+
+// Writes a row as steps * 32 floats, zero in the gaps. Position i of a step takes its k = order[i].
+inline void read_row(const char* x, Dtype dtype, const Geometry& shape, const uint8_t* order,
+                     float* row) {
+  const bool gaps = shape.has_gaps();
+  for (int64_t run = 0; run < (gaps ? shape.groups : 1); ++run) {
+    const int64_t length = gaps ? shape.length(run) : shape.k;
+    const char* from = x + run * shape.group_size * size_of(dtype);
+    float* to = row + run * shape.group_steps * kStep;
+    int64_t k = 0;
+    for (; k + kLanes <= length; k += kLanes) store(to + k, load_floats(from + k * size_of(dtype), dtype));
+    for (; k < round_up(length, kStep); k += kLanes)
+      store(to + k, k < length ? load_some(from + k * size_of(dtype), dtype, length - k) : Floats{});
+  }
+  for (int64_t step = 0; order && step < shape.steps; ++step) {
+    float natural[kStep];
+    std::memcpy(natural, row + step * kStep, sizeof natural);
+    for (int i = 0; i < kStep; ++i) row[step * kStep + i] = natural[order[i]];
+  }
+}
+
+// max|x|, or NaN if any value is not finite. Compared as integers, NaN ranks above infinity.
+QS_INLINE float largest(const float* row, int64_t begin, int64_t end) {
+  Ints top = {};
+  for (int64_t k = begin; k < end; k += kLanes) top = larger(top, load<Ints>(row + k) & 0x7fffffff);
+  const int32_t bits = lane_max(top);
+  return bits < 0x7f800000 ? load<float>(&bits) : NAN;
+}
+
+inline void write_floats(const float* row, const Geometry& shape, const RowSlot<float>& slot) {
+  for (int64_t k = 0; k < shape.steps * kStep; k += kStep)
+    std::memcpy(slot.at(k), row + k, kStep * sizeof(float));
+}
+
+// xq = clamp(round(x / scale + zero), -128, 127), on `grid` or else with scale = max|x| / 127.5.
+inline void write_int8(const float* row, const Geometry& shape, const float* grid,
+                       const RowSlot<int8_t>& slot) {
+  // Scales first, in a loop of their own: a group's maximum and division are a long chain.
+  for (int64_t group = 0; group < shape.groups; ++group) {
+    const float top = largest(row, group * shape.group_steps * kStep, shape.end_step(group) * kStep);
+    slot.summaries[group * slot.height].scale = grid && top == top ? grid[0] : top / 127.5f;
+  }
+  const float zero = grid ? grid[1] : 0;
+  for (int64_t group = 0; group < shape.groups; ++group) {
+    const float scale = slot.summaries[group * slot.height].scale;
+    const float divisor = scale == 0 ? 1 : scale;
+    const int64_t end = shape.end_step(group) * kStep;
+    Ints sums = {};
+    for (int64_t k = group * shape.group_steps * kStep; k < end; k += kLanes) {
+      Floats value = load<Floats>(row + k) / divisor + zero;
+      value = value > -128.f ? value : splat(-128.f);  // NaN too
+      const Ints codes = round_to_ints(value < 127.f ? value : splat(127.f));
+      store_int8(slot.at(k), codes);
+      sums += codes;
+    }
+    slot.summarize(group, scale, sums);
+  }
+}
+
+// x = unit * (d0 + 256 d1 + 65536 d2) with int8 digits, to within unit / 2. The unit is the least
+// power of two that lets the group's largest value fit: one or two of its float32 ulps.
+inline void write_digits(const float* row, const Geometry& shape,
+                         const RowSlot<int8_t> (&slots)[kDigits]) {
+  for (int64_t group = 0; group < shape.groups; ++group) {
+    const int64_t begin = group * shape.group_steps * kStep, end = shape.end_step(group) * kStep;
+    const float top = largest(row, begin, end);
+    // Adding 2^-7 to the significand keeps the top digit under 128 after carries.
+    const int32_t exponent = std::max((load<int32_t>(&top) + 0x10000) >> 23, 23) - 22;
+    const int32_t unit_bits = exponent << 23, inverse_bits = (254 - exponent) << 23;
+    const bool finite = top == top;
+    Ints sums[kDigits] = {};
+    for (int64_t k = begin; k < end; k += kLanes) {
+      Ints rest = finite ? round_to_ints(load<Floats>(row + k) * load<float>(&inverse_bits)) : Ints{};
+      QS_UNROLL for (int d = 0; d < kDigits; ++d) {
+        const Ints digit = (Ints)((Words)rest << 24) >> 24;
+        store_int8(slots[d].at(k), digit);
+        sums[d] += digit;
+        rest = (rest - digit) >> 8;
+      }
+    }
+    const float unit = finite ? load<float>(&unit_bits) : NAN;
+    QS_UNROLL for (int d = 0; d < kDigits; ++d)
+      slots[d].summarize(group, unit * (1 << 8 * d), sums[d]);
+  }
+}
+
+}  // namespace qsubclass

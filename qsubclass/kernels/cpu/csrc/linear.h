@@ -1,0 +1,56 @@
+// The interface between the arithmetic, which knows nothing of torch, and its callers.
+#pragma once
+
+#include <cstdint>
+
+namespace qsubclass {
+
+enum class Dtype { float32, bfloat16, float16 };
+enum class Layout { blocked, plain, tiled, marlin, int8 };
+
+constexpr int kMaxWeights = 3;
+// The longest group whose sum of int8 x int8 products cannot overflow an int32.
+constexpr int64_t kMaxIntegerGroup = (1 << 17) - 1;
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+constexpr int64_t size_of(Dtype dtype) { return dtype == Dtype::float32 ? 4 : 2; }
+
+// One [n, k] weight, W = (q - z) * s, as its layout stores it. All arrays are contiguous.
+struct Weight {
+  const void* codes;
+  const void* scales;
+  const void* zeros;  // null when symmetric
+  const void* bias;   // [n] in the input's dtype, or null
+  Dtype scale_dtype;
+  int64_t n;
+};
+
+// y[m, sum of n] = x[m, k] @ concat(weights).T + concat(biases). The caller has checked it.
+struct Problem {
+  const void* x;
+  void* y;
+  Dtype dtype;  // of x, y and the biases
+  int64_t m, k;
+  Layout layout;
+  int bits;
+  int64_t group_size;  // 1..k
+  bool int8_inputs;
+  const float* input_grid;  // {scale, zero} of static int8 inputs, or null
+  int inner_k_tiles;        // tiled layout only
+  int64_t padded_k;         // tiled layout only
+  bool single_group;        // Marlin only: one row of scales is stored
+  Weight weights[kMaxWeights];
+  int weight_count;
+};
+
+// run(count, body, context) covers [0, count) with calls of body(begin, end, context).
+struct ThreadPool {
+  using Body = void (*)(int64_t begin, int64_t end, void* context);
+  int threads;
+  void (*run)(int64_t count, Body body, void* context);
+};
+
+void linear(const Problem& problem, const ThreadPool& pool);
+
+}  // namespace qsubclass

@@ -1,0 +1,78 @@
+// The one form of weights that the arithmetic reads.
+//
+// A block is 16 outputs; a line is one 32-bit word of each, 64 bytes. Along k a block is a run of
+// steps: 32 codes an output, in `bits` lines. A step is read as 8 quads, a quad being the codes
+// of 4 consecutive k, one in each byte of a word. A panel is up to 4 blocks over all of k.
+// The blocked layout stores exactly this; decoders.h makes it from the other layouts.
+#pragma once
+
+#include <algorithm>
+
+#include "simd.h"
+
+namespace qsubclass {
+
+constexpr int kBlock = 16, kPanel = 64, kStep = 32, kQuads = 8, kLineBytes = 64;
+
+// How k is cut into groups and steps. Every group starts a new step.
+struct Geometry {
+  int64_t k, group_size, groups, group_steps, steps;
+
+  Geometry(int64_t k, int64_t group_size)
+      : k(k),
+        group_size(group_size),
+        groups(ceil_div(k, group_size)),
+        group_steps(ceil_div(group_size, kStep)),
+        steps((groups - 1) * group_steps + ceil_div(length(groups - 1), kStep)) {}
+
+  int64_t length(int64_t group) const { return std::min(group_size, k - group * group_size); }
+  int64_t end_step(int64_t group) const { return std::min(steps, (group + 1) * group_steps); }
+  bool has_gaps() const { return groups > 1 && group_size % kStep != 0; }
+};
+
+struct Panel {
+  const uint32_t* codes;  // [blocks, steps, bits, 16]
+  const char* scales;     // [blocks, groups, 16]
+  const uint8_t* zeros;   // [blocks, groups, 16]; null when every zero is `center`
+  Dtype scale_dtype;
+  int center;
+  int64_t blocks;
+};
+
+// One vector of outputs of a panel. Columns past the last block repeat it, and are thrown away.
+struct Columns {
+  const uint32_t* codes;
+  int64_t grid;  // index of the first group's scales and zeros
+
+  Columns() = default;
+  QS_INLINE Columns(const Panel& panel, const Geometry& shape, int bits, int first) {
+    const int64_t block = std::min<int64_t>(first / kBlock, panel.blocks - 1);
+    codes = panel.codes + block * shape.steps * bits * kBlock + first % kBlock;
+    grid = block * shape.groups * kBlock + first % kBlock;
+  }
+
+  QS_INLINE const char* scale_address(const Panel& panel, int64_t group) const {
+    return panel.scales + (grid + group * kBlock) * size_of(panel.scale_dtype);
+  }
+  QS_INLINE Floats scales(const Panel& panel, int64_t group) const {
+    return load_floats(scale_address(panel, group), panel.scale_dtype);
+  }
+  QS_INLINE Words zeros(const Panel& panel, int64_t group) const {
+    return load_uint8(panel.zeros + grid + group * kBlock);
+  }
+};
+
+// Quad `index` of a step. Three bits are stored as a 2-bit step, then a line of top bits.
+template <int Bits>
+QS_INLINE Words quad(const uint32_t* step, int index) {
+  if constexpr (Bits == 3) {
+    const Words top = load<Words>(step + 2 * kBlock);
+    return quad<2>(step, index) | ((index < 2 ? top << (2 - index) : top >> (index - 2)) & 0x04040404u);
+  } else {
+    constexpr int kFields = 8 / Bits;
+    constexpr uint32_t kMask = ((1u << Bits) - 1) * 0x01010101u;
+    return load<Words>(step + index / kFields * kBlock) >> (index % kFields * Bits) & kMask;
+  }
+}
+
+}  // namespace qsubclass

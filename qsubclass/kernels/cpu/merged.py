@@ -1,0 +1,65 @@
+"""`qsubclass::merged_blocked_linear`: two or three blocked weights on one input, in one call.
+
+The result is `cat([blocked_linear(x, weight) for each weight], -1)`, but x is prepared once and the
+threads start once. The weights share K, bits, group size and `int8_inputs`, and stay where they
+are. The schema has no lists, so that Inductor's C++ wrapper can call it without Python.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from qsubclass.kernels.ops import library
+
+MAX_WEIGHTS = 3
+
+
+class Part(NamedTuple):
+    """One weight's share of the arguments: tensors, or the graph nodes that stand for them."""
+
+    codes: Any = None
+    scales: Any = None
+    zeros: Any = None
+    bias: Any = None
+    n: int = 0
+
+
+def merged_arguments(
+    x: Any, parts: Sequence[Part], bits: int, group_size: int, int8_inputs: bool
+) -> tuple[Any, ...]:
+    """The op's positional arguments."""
+    if not 2 <= len(parts) <= MAX_WEIGHTS:
+        raise ValueError(f"a merged call takes 2 to {MAX_WEIGHTS} weights, not {len(parts)}")
+    slots = [*parts, Part()][:MAX_WEIGHTS]
+    return (x, *(value for part in slots for value in part), bits, group_size, int8_inputs)
+
+
+def _parts(args: Sequence[Any]) -> list[Part]:
+    size = len(Part._fields)
+    parts = [Part(*args[i * size : (i + 1) * size]) for i in range(MAX_WEIGHTS)]
+    return [part for part in parts if part.codes is not None]
+
+
+def _one_by_one(x: Tensor, *args: Any) -> Tensor:
+    """Serves until the C++ library is loaded, which these calls bring about."""
+    linear = torch.ops.qsubclass.blocked_linear.default
+    return torch.cat([linear(x, *part[:4], None, part.n, *args[-3:]) for part in _parts(args)], -1)
+
+
+def _fake(x: Tensor, *args: Any) -> Tensor:
+    return x.new_empty((*x.shape[:-1], sum(part.n for part in _parts(args))))
+
+
+library.define(
+    "merged_blocked_linear(Tensor x, "
+    "Tensor codes0, Tensor scales0, Tensor? zeros0, Tensor? bias0, int n0, "
+    "Tensor codes1, Tensor scales1, Tensor? zeros1, Tensor? bias1, int n1, "
+    "Tensor? codes2, Tensor? scales2, Tensor? zeros2, Tensor? bias2, int n2, "
+    "int bits, int group_size, bool int8_inputs) -> Tensor",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
+merged_blocked_linear = torch.ops.qsubclass.merged_blocked_linear.default
+library.impl("merged_blocked_linear", _one_by_one, "CompositeExplicitAutograd")
+torch.library.register_fake(merged_blocked_linear, _fake, lib=library)
