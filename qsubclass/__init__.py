@@ -1,1 +1,39 @@
-"""Quantized weights as a tensor subclass."""
+"""GPTQ and int8 quantization for PyTorch: one tensor subclass, on fused kernels."""
+
+from qsubclass.compiler.export import decompositions
+from qsubclass.config import (
+    gptq_int4,
+    gptq_intx,
+    int4_weight_only,
+    int8_dynamic,
+    int8_static,
+    int8_weight_only,
+)
+from qsubclass.dequantize import dequantize_
+from qsubclass.diagnostics import FallbackWarning
+from qsubclass.layouts.cpu_blocked import CpuBlockedLayout
+from qsubclass.layouts.int8 import Int8PerChannelLayout
+from qsubclass.layouts.marlin import MarlinLayout
+from qsubclass.layouts.plain import PlainLayout
+from qsubclass.layouts.tiled import TensorCoreTiledLayout
+from qsubclass.tensor import AffineQuantizedTensor
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AffineQuantizedTensor",
+    "CpuBlockedLayout",
+    "FallbackWarning",
+    "Int8PerChannelLayout",
+    "MarlinLayout",
+    "PlainLayout",
+    "TensorCoreTiledLayout",
+    "decompositions",
+    "dequantize_",
+    "gptq_int4",
+    "gptq_intx",
+    "int4_weight_only",
+    "int8_dynamic",
+    "int8_static",
+    "int8_weight_only",
+]

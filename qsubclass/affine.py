@@ -87,7 +87,9 @@ class Affine:
             if not g_idx.is_meta and torch.equal(g_idx, consecutive):
                 g_idx = None
             elif not g_idx.is_meta and not torch.equal(g_idx.sort().values, consecutive):
-                raise ValueError(f"g_idx must give {group_size} columns to every group but the last")
+                raise ValueError(
+                    f"g_idx must give {group_size} columns to every group but the last"
+                )
         return replace(cls.of(codes, scales, zeros, bits, group_size), g_idx=g_idx)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -205,7 +207,9 @@ def round_to_nearest(
     zeros = torch.full_like(scales, middle) if symmetric else (-low / scales).round().clamp(0, top)
     codes = (groups / scales[..., None]).round_().add_(zeros[..., None]).clamp_(0, top)
     codes = codes.to(torch.uint8).flatten(1)[:, : weight.shape[1]].contiguous()
-    return Affine(codes, scales.bfloat16(), zeros.to(torch.uint8), None, bits, group_size, symmetric)
+    return Affine(
+        codes, scales.bfloat16(), zeros.to(torch.uint8), None, bits, group_size, symmetric
+    )
 
 
 def round_activations(x: Tensor, group_size: int, grid: Tensor | None = None) -> Tensor:

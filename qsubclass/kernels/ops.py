@@ -33,7 +33,11 @@ def define_linear(layout: str, reference: Callable[..., Tensor]) -> OpOverload:
     def first_call(x: Tensor, *args: Any) -> Tensor:
         # Loading a backend registers its kernels, which then get the calls without this detour.
         device = x.device.type
-        if _load_backend(device, name):
+        if device == "cpu" and not importlib.import_module("qsubclass.kernels.cpu").load():
+            return reference(x, *args)  # `load` has warned, with the cause
+        if device == "cuda":
+            _register_triton(name)
+        if _has_kernel(name, device):
             return op(x, *args)
         warn_once(
             f"qsubclass has no fused {device} kernel for the {layout} layout here, so each product "
@@ -61,17 +65,14 @@ def _fake_linear(
     return x.new_empty((*x.shape[:-1], n))
 
 
-def _load_backend(device: str, name: str) -> bool:
-    """Register the kernels for a device type, and say whether the op `name` is among them."""
+def _has_kernel(name: str, device: str) -> bool:
+    return device in ("cpu", "cuda") and torch._C._dispatch_has_kernel_for_dispatch_key(
+        f"qsubclass::{name}", device.upper()
+    )
 
-    def registered() -> bool:
-        return torch._C._dispatch_has_kernel_for_dispatch_key(f"qsubclass::{name}", device.upper())
 
-    if device == "cpu":
-        return importlib.import_module("qsubclass.kernels.cpu").load() and registered()
-    if device == "cuda" and importlib.util.find_spec("triton"):
+def _register_triton(name: str) -> None:
+    if importlib.util.find_spec("triton") is not None:
         kernel = getattr(importlib.import_module("qsubclass.kernels.triton"), name, None)
-        if kernel is not None and not registered():
+        if kernel is not None and not _has_kernel(name, "cuda"):
             library.impl(name, kernel, "CUDA")
-        return kernel is not None
-    return False

@@ -1,0 +1,52 @@
+"""Lowers the fused ops to core ATen, so that an exported program runs without this library."""
+
+from collections.abc import Callable, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qsubclass.kernels.grouped import expert_linear, grouped_linear
+from qsubclass.layouts import LAYOUTS
+
+aten = torch.ops.aten
+
+
+def decompositions() -> MutableMapping[Any, Callable[..., Any]]:
+    """A table for `program.run_decompositions(...)`: PyTorch's defaults, and our ops.
+
+    The weights stay packed; the graph unpacks each one when it is needed.
+    """
+    table = torch.export.default_decompositions()
+    for layout in LAYOUTS.values():
+        table[layout.op] = layout.reference_linear
+    table[grouped_linear] = _grouped_linear
+    table[aten.bitwise_left_shift.Tensor] = _shift_left
+    table[aten.bitwise_right_shift.Tensor] = _shift_right
+    return table
+
+
+def _grouped_linear(x: Tensor, ends: Tensor, layout: str, *weight: Any) -> Tensor:
+    """Shapes may not depend on `ends`, so every expert sees every row, and keeps its own."""
+    linear, rows = LAYOUTS[layout].reference_linear, torch.arange(x.shape[0], device=x.device)
+    out = x.new_zeros(())
+    for expert in reversed(range(ends.shape[0])):
+        mine = (rows < ends[expert])[:, None]
+        out = torch.where(mine, expert_linear(linear, expert, x, *weight), out)
+    return out
+
+
+# Core ATen has no shifts. In 64 bits, the powers of two fit for every narrower integer.
+
+
+def _shift_left(values: Tensor, bits: Tensor) -> Tensor:
+    if torch.int64 in (values.dtype, bits.dtype):
+        return NotImplemented
+    return (values * 2 ** bits.long()).to(torch.result_type(values, bits))
+
+
+def _shift_right(values: Tensor, bits: Tensor) -> Tensor:
+    if torch.int64 in (values.dtype, bits.dtype):
+        return NotImplemented
+    quotient = torch.div(values.long(), 2 ** bits.long(), rounding_mode="floor")
+    return quotient.to(torch.result_type(values, bits))

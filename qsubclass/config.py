@@ -1,0 +1,151 @@
+"""What to do with a weight: frozen configs, and the functions that users make them with."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from qsubclass.affine import check_grid
+from qsubclass.integrations.torchao import register_config
+from qsubclass.layouts import check_layout
+from qsubclass.layouts.base import Activations, Layout, Scheme
+
+
+@dataclass(frozen=True, kw_only=True)
+class RoundingConfig:
+    """Round each weight to the nearest point of a min/max grid."""
+
+    bits: int = 4
+    group_size: int = 64
+    """Input columns that share a scale; -1 for whole rows. The last group may be short."""
+    symmetric: bool = True
+    signed_scales: bool = True
+    """Let a symmetric scale be negative, which puts the grid's long side where it is needed."""
+    per_tensor: bool = False
+    """One scale for the whole weight. Needs `group_size=-1`."""
+    layout: Layout | None = None
+    """None picks the fastest for the weight's device, and follows it when it moves."""
+    activations: Activations = None
+    """None leaves them exact; "int8" rounds them as they come; "int8_static" on a fixed grid."""
+    symmetric_inputs: bool = True
+    """For "int8_static": whether that grid's zero point is 0."""
+
+    def __post_init__(self) -> None:
+        check_grid(self.bits, self.group_size)
+        for name in ("symmetric", "signed_scales", "per_tensor", "symmetric_inputs"):
+            if not isinstance(getattr(self, name), bool):
+                raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}")
+        if self.activations not in (None, "int8", "int8_static"):
+            raise ValueError(
+                f'activations must be None, "int8" or "int8_static", not {self.activations!r}'
+            )
+        if self.per_tensor and self.group_size != -1:
+            raise ValueError(f"per_tensor needs group_size=-1, not {self.group_size}")
+        check_layout(self.layout, self.scheme)
+        register_config(type(self))
+
+    @property
+    def scheme(self) -> Scheme:
+        return Scheme(self.bits, self.group_size, self.symmetric, self.activations)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GPTQConfig(RoundingConfig):
+    """Choose codes that keep each layer's output, not its weights, close to the original."""
+
+    fast: bool = False
+    """Drop the reference lanes and the refinement."""
+    damping: float = 0.01
+    """Share of the Hessian's mean diagonal added to it. Raised, and reported, if too small."""
+    block_size: int = 128
+    """Columns solved between updates of the rest. Changes speed, not the result."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.damping, int | float) or not 0 <= self.damping < float("inf"):
+            raise ValueError(f"damping must be a number from 0 up, not {self.damping!r}")
+        if type(self.block_size) is not int or self.block_size < 1:
+            raise ValueError(f"block_size must be a positive integer, not {self.block_size!r}")
+
+
+def gptq_intx(
+    bits: int,
+    group_size: int = 64,
+    *,
+    symmetric: bool = True,
+    layout: Layout | None = None,
+    activations: Activations = None,
+    fast: bool = False,
+    **options: Any,
+) -> GPTQConfig:
+    """GPTQ to 2, 3, 4 or 8 bits. `options` are further fields of `GPTQConfig`."""
+    return GPTQConfig(
+        bits=bits,
+        group_size=group_size,
+        symmetric=symmetric,
+        layout=layout,
+        activations=activations,
+        fast=fast,
+        **options,
+    )
+
+
+def gptq_int4(
+    group_size: int = 64,
+    *,
+    symmetric: bool = True,
+    layout: Layout | None = None,
+    activations: Activations = None,
+    fast: bool = False,
+    **options: Any,
+) -> GPTQConfig:
+    """GPTQ to 4 bits. `options` are further fields of `GPTQConfig`."""
+    options.update(symmetric=symmetric, layout=layout, activations=activations, fast=fast)
+    return gptq_intx(4, group_size, **options)
+
+
+def int4_weight_only(
+    group_size: int = 64,
+    *,
+    symmetric: bool = True,
+    layout: Layout | None = None,
+    activations: Activations = None,
+    signed_scales: bool = True,
+) -> RoundingConfig:
+    """Plain rounding to 4 bits. Needs no calibration."""
+    return RoundingConfig(
+        bits=4,
+        group_size=group_size,
+        symmetric=symmetric,
+        layout=layout,
+        activations=activations,
+        signed_scales=signed_scales,
+    )
+
+
+def int8_weight_only(
+    group_size: int = -1,
+    *,
+    symmetric: bool = True,
+    per_tensor: bool = False,
+    layout: Layout | None = None,
+) -> RoundingConfig:
+    """int8 weights, by default with one scale an output channel, and exact activations."""
+    return _int8(group_size, symmetric=symmetric, per_tensor=per_tensor, layout=layout)
+
+
+def int8_dynamic(*, per_tensor: bool = False, layout: Layout | None = None) -> RoundingConfig:
+    """W8A8, with one activation scale a token, found as it runs. Needs no calibration."""
+    return _int8(activations="int8", per_tensor=per_tensor, layout=layout)
+
+
+def int8_static(
+    *, symmetric: bool = True, per_tensor: bool = False, layout: Layout | None = None
+) -> RoundingConfig:
+    """W8A8, with one calibrated activation grid a layer. `symmetric` describes that grid."""
+    return _int8(
+        activations="int8_static", symmetric_inputs=symmetric, per_tensor=per_tensor, layout=layout
+    )
+
+
+def _int8(group_size: int = -1, **fields: Any) -> RoundingConfig:
+    # A sign gains under 1% of range at 8 bits, and other W8A8 kernels assume positive scales.
+    return RoundingConfig(bits=8, group_size=group_size, signed_scales=False, **fields)

@@ -1,0 +1,180 @@
+"""Matrix products and lookups: every form of `linear` ends in the layout's fused op."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qsubclass.diagnostics import warn_once
+from qsubclass.kernels.grouped import grouped_linear
+from qsubclass.tensor import storage
+from qsubclass.tensor.subclass import (
+    TORCH_FUNCTIONS,
+    AffineQuantizedTensor,
+    implements,
+    unsupported,
+)
+
+aten = torch.ops.aten
+
+
+def fused_linear(x: Tensor, w: AffineQuantizedTensor, bias: Tensor | None = None) -> Tensor:
+    """x [..., K] times the stored [N, K] matrix, transposed, whichever way `w` faces."""
+    spec = w.spec
+    if x.dtype != spec.dtype or x.dim() == 0 or x.shape[-1] != spec.k:
+        raise _mismatch(x, w)
+    if bias is not None and (bias.shape != (spec.n,) or bias.dtype != x.dtype):
+        return fused_linear(x, w).add_(bias)
+    if w._order is not None:
+        x = x.index_select(-1, w._order)
+    bits, group_size, _, _ = spec.scheme
+    tensors = w._codes, w._scales, w._zeros, bias, w._input_grid
+    return spec.layout.op(x, *tensors, spec.n, bits, group_size, spec.int8_inputs)
+
+
+def _mismatch(x: Tensor, w: AffineQuantizedTensor) -> RuntimeError:
+    return RuntimeError(
+        f"a quantized {w.spec.dtype} weight with {w.spec.k} inputs cannot multiply a {x.dtype} "
+        f"input of shape {list(x.shape)}"
+    )
+
+
+def _dense_in_backward(w: AffineQuantizedTensor) -> Tensor:
+    """For products that sum over N, as an input's gradient does. The copy lives for one call."""
+    if torch._C._current_graph_task_id() == -1:
+        warn_once(
+            "a product sums over a quantized weight's output axis, for which there is no fused "
+            "kernel, so each call dequantizes the weight. For `x @ w`, quantize `w.t()`."
+        )
+    return w.dequantize()
+
+
+@implements(aten.linear.default)
+def linear(x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
+    if _is_plain_linear(x, w, bias):
+        return fused_linear(x, w, bias)  # type: ignore[arg-type]
+    return aten.linear.default.decompose(x, w, bias)
+
+
+def _is_plain_linear(x: Tensor, w: Tensor, bias: Tensor | None) -> bool:
+    return (
+        isinstance(w, AffineQuantizedTensor)
+        and not w.spec.transposed
+        and w.dim() == 2
+        and not isinstance(x, AffineQuantizedTensor)
+        and not isinstance(bias, AffineQuantizedTensor)
+    )
+
+
+@implements(aten.mm.default, aten.bmm.default)
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    if not isinstance(b, AffineQuantizedTensor):
+        return matmul(b.mT, a.mT).mT.contiguous()
+    if isinstance(a, AffineQuantizedTensor):
+        raise unsupported("A product of two quantized tensors")
+    if a.shape[:-2] != b.shape[:-2]:
+        raise RuntimeError(f"cannot multiply shapes {list(a.shape)} and {list(b.shape)}")
+    if not b.spec.transposed:
+        return a @ _dense_in_backward(b)
+    if not b.spec.stacked:
+        return fused_linear(a, b)
+    experts, rows, _ = a.shape
+    ends = torch.arange(1, experts + 1, dtype=torch.int32, device=a.device) * rows
+    return grouped_mm(a.flatten(0, 1), b, ends).unflatten(0, (experts, rows))
+
+
+@implements(aten.mv.default)
+def mv(w: Tensor, x: Tensor) -> Tensor:
+    return matmul(w, x.unsqueeze(1)).squeeze(1)
+
+
+@implements(aten.addmm.default, aten.baddbmm.default)
+def addmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    if beta == alpha == 1 and _is_plain_addmm(bias, a, b):
+        return fused_linear(a, b, bias)  # type: ignore[arg-type]
+    product = matmul(a, b) * alpha
+    return product if beta == 0 else product.add_(bias, alpha=beta)
+
+
+def _is_plain_addmm(bias: Tensor, a: Tensor, b: Tensor) -> bool:
+    return (
+        isinstance(b, AffineQuantizedTensor)
+        and b.spec.transposed
+        and a.dim() == b.dim() == 2
+        and not isinstance(a, AffineQuantizedTensor)
+    )
+
+
+@implements(aten._grouped_mm.default)
+def grouped_mm(
+    x: Tensor,
+    w: AffineQuantizedTensor,
+    offs: Tensor | None = None,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    if isinstance(x, AffineQuantizedTensor) or bias is not None or out_dtype not in (None, x.dtype):
+        raise unsupported("_grouped_mm with a quantized first operand, a bias or an out_dtype")
+    if offs is None:
+        return matmul(x, w)
+    if x.dim() != 2 or not w.spec.stacked:
+        raise unsupported("_grouped_mm of anything but [T, K] rows and stacked experts")
+    spec = w.spec
+    if not spec.transposed:
+        return aten._grouped_mm(x, _dense_in_backward(w), offs)
+    if x.dtype != spec.dtype or x.shape[-1] != spec.k:
+        raise _mismatch(x, w)
+    scheme = spec.n, spec.scheme.bits, spec.scheme.group_size, spec.int8_inputs
+    return grouped_linear(x, offs, spec.layout.name, *w.parts, *scheme)
+
+
+@implements(aten.embedding.default)
+def embedding(w: AffineQuantizedTensor, indices: Tensor, *backward_options: Any) -> Tensor:
+    spec = w.spec
+    if spec.layout.block_rows != 1 or spec.transposed or spec.stacked:
+        raise NotImplementedError(
+            f"an embedding needs a matrix stored row by row, not {w!r}: use Int8PerChannelLayout "
+            "or PlainLayout"
+        )
+    picked = indices.reshape(-1)
+    rows = w.parts._replace(order=None, input_grid=None).map(lambda t: t.index_select(0, picked))
+    affine = storage.unpack(rows._replace(order=w._order), spec._replace(n=picked.shape[0]))
+    return affine.dequantize(spec.dtype).reshape(*indices.shape, spec.k)
+
+
+# In eager mode `linear` reaches `__torch_dispatch__` as two calls, `t` and `mm`, which cost more
+# than a small kernel does. Where autograd has nothing to record, these shortcuts skip both.
+
+
+def _needs_aten(x: Tensor, bias: Tensor | None) -> bool:
+    return type(x) is not Tensor or (
+        torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
+    )
+
+
+def _autocast(w: AffineQuantizedTensor) -> AffineQuantizedTensor:
+    """`w` in autocast's dtype. Autocast's own cast would copy the packed weight on every call."""
+    device = w._codes.device.type
+    if device == "meta" or not torch.is_autocast_enabled(device):
+        return w
+    return w.with_parts(w.parts, dtype=torch.get_autocast_dtype(device))
+
+
+@implements(F.linear, table=TORCH_FUNCTIONS)
+def eager_linear(input: Tensor, weight: Any, bias: Tensor | None = None, **out: Any) -> Any:
+    if out or not _is_plain_linear(input, weight, bias):
+        return NotImplemented
+    if torch._C._is_any_autocast_enabled():
+        return F.linear(input, _autocast(weight), bias)
+    return NotImplemented if _needs_aten(input, bias) else fused_linear(input, weight, bias)
+
+
+@implements(torch.addmm, table=TORCH_FUNCTIONS)
+def eager_addmm(*args: Any, **options: Any) -> Any:
+    if options or len(args) != 3 or not _is_plain_addmm(*args):
+        return NotImplemented
+    bias, x, w = args
+    if torch._C._is_any_autocast_enabled():
+        return torch.addmm(bias, x, _autocast(w))
+    return NotImplemented if _needs_aten(x, bias) else fused_linear(x, w, bias)

@@ -1,0 +1,287 @@
+"""Transposes, broadcasts, slices and concatenation. None of them changes a value."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qsubclass.affine import Affine
+from qsubclass.layouts import check_layout, fastest_layout
+from qsubclass.tensor import storage
+from qsubclass.tensor.storage import Parts, Spec
+from qsubclass.tensor.subclass import AffineQuantizedTensor, implements, unsupported
+
+aten = torch.ops.aten
+
+
+def _view(
+    w: AffineQuantizedTensor,
+    shape: Sequence[int],
+    stride: Sequence[int] | None,
+    parts: Parts | None = None,
+    **changes: Any,
+) -> AffineQuantizedTensor:
+    # A view shares its base's version counter, so it must be an inference tensor only if that is.
+    with torch.inference_mode(w.is_inference()):
+        view = AffineQuantizedTensor(parts or w.parts, w.spec._replace(**changes), shape, stride)
+    if w._write_back is not None:
+        view._write_back = w._write_back if parts is None else _refuse_write
+    return view
+
+
+def _refuse_write(parts: Parts) -> None:
+    raise unsupported("Writing to a slice of a slice")
+
+
+@implements(aten.detach.default, aten.alias.default)
+def alias(w: AffineQuantizedTensor) -> Tensor:
+    return _view(w, w.shape, w.stride())
+
+
+@implements(aten.t.default)
+def t(w: AffineQuantizedTensor) -> Tensor:
+    if w.dim() != 2:
+        raise RuntimeError(f"t() expects a matrix, not {w.dim()} dimensions")
+    return permute(w, (1, 0))
+
+
+@implements(aten.transpose.int)
+def transpose(w: AffineQuantizedTensor, dim0: int, dim1: int) -> Tensor:
+    dims = list(range(w.dim()))
+    dims[dim0], dims[dim1] = dims[dim1], dims[dim0]
+    return permute(w, dims)
+
+
+@implements(aten.permute.default)
+def permute(w: AffineQuantizedTensor, dims: Sequence[int]) -> Tensor:
+    axes = list(range(w.dim()))
+    dims = [axes[dim] for dim in dims]
+    if dims[:-2] != axes[:-2] or sorted(dims) != axes:
+        raise unsupported("Permuting any axes but the last two")
+    shape, stride = [w.shape[dim] for dim in dims], [w.stride(dim) for dim in dims]
+    return _view(w, shape, stride, transposed=w.spec.transposed != (dims != axes))
+
+
+# `matmul` broadcasts a matrix over its other operand's batch axes with these three.
+
+
+@implements(aten.expand.default)
+def expand(w: AffineQuantizedTensor, size: Sequence[int], *, implicit: bool = False) -> Tensor:
+    return _with_batch(w, torch.empty(w.shape, device="meta").expand(size).shape)
+
+
+@implements(aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default)
+def view(w: AffineQuantizedTensor, size: Sequence[int], stride: Any = None) -> Tensor:
+    return _with_batch(w, torch.empty(w.shape, device="meta").view(size).shape)
+
+
+@implements(aten.unsqueeze.default)
+def unsqueeze(w: AffineQuantizedTensor, dim: int) -> Tensor:
+    return _with_batch(w, torch.empty(w.shape, device="meta").unsqueeze(dim).shape)
+
+
+def _with_batch(w: AffineQuantizedTensor, shape: torch.Size) -> Tensor:
+    if shape[-2:] != w.shape[-2:] or (w.spec.stacked and shape != w.shape):
+        raise unsupported(f"Reshaping {list(w.shape)} to {list(shape)}")
+    batch = w.stride()[:1] if w.spec.stacked else [0] * (len(shape) - 2)
+    return _view(w, shape, (*batch, *w.stride()[-2:]))
+
+
+# Experts
+
+
+@implements(aten.select.int)
+def select(w: AffineQuantizedTensor, dim: int, index: int) -> Tensor:
+    _check_picks_experts(w, dim)
+    return _view(w, w.shape[1:], w.stride()[1:], w.parts.expert(index), stacked=False)
+
+
+@implements(aten.unbind.int)
+def unbind(w: AffineQuantizedTensor, dim: int = 0) -> list[Tensor]:
+    return [select(w, dim, index) for index in range(w.shape[dim])]
+
+
+@implements(aten.index.Tensor)
+def index(w: AffineQuantizedTensor, indices: Sequence[Tensor | None]) -> Tensor:
+    if len(indices) != 1 or indices[0] is None or indices[0].dim() != 1:
+        raise unsupported("Indexing with anything but one vector")
+    _check_picks_experts(w, 0)
+    parts = w.parts.map(lambda part: part[indices[0]])
+    return AffineQuantizedTensor(parts, w.spec, (parts.codes.shape[0], *w.shape[1:]))
+
+
+@implements(aten.stack.default)
+def stack(tensors: Sequence[AffineQuantizedTensor], dim: int = 0) -> Tensor:
+    first = _first_of_alike(tensors, "stack")
+    if dim not in (0, -3) or any(w.shape != first.shape[-2:] for w in tensors):
+        raise unsupported("Stacking anything but matrices of one shape along axis 0")
+    layout = first.packing
+    parts = storage.stack([storage.repack(w.parts, w.spec, layout) for w in tensors])
+    if len({w.spec.scheme for w in tensors}) > 1:
+        raise ValueError("cannot stack symmetric and asymmetric weights")
+    spec = first.spec._replace(stacked=True)
+    return AffineQuantizedTensor(parts, spec, (len(tensors), *first.shape))
+
+
+def _check_picks_experts(w: AffineQuantizedTensor, dim: int) -> None:
+    if _axis(w, dim) != "experts":
+        raise unsupported("Picking single rows or columns (slices work)")
+
+
+# Slices
+
+
+def _axis(w: AffineQuantizedTensor, dim: int) -> str:
+    """Which of the stored axes `dim` is: "experts", "n" or "k"."""
+    if w.dim() != 2 + w.spec.stacked:
+        raise unsupported("Slicing or joining a broadcast weight")
+    names = ["experts", "k", "n"] if w.spec.transposed else ["experts", "n", "k"]
+    return names[-w.dim() :][dim]
+
+
+@implements(aten.slice.Tensor)
+def slice_(
+    w: AffineQuantizedTensor,
+    dim: int = 0,
+    start: int | None = None,
+    end: int | None = None,
+    step: int = 1,
+) -> Tensor:
+    picked = range(w.shape[dim])[start:end:step]
+    if len(picked) == w.shape[dim]:
+        return alias(w)
+    if not picked:
+        raise ValueError("a slice of a quantized weight cannot be empty")
+    axis, span = _axis(w, dim), slice(picked.start, picked.stop, step)
+    shape = list(w.shape)
+    shape[dim] = len(picked)
+    if axis == "experts":
+        return _view(w, shape, w.stride(), w.parts.map(lambda part: part[span]))
+
+    spec, block = w.spec, w.packing.block_rows
+    size = {axis: len(picked)}
+    if (
+        axis == "n"
+        and block
+        and not spec.stacked
+        and step == 1
+        and span.start % block == 0
+        and (span.stop % block == 0 or span.stop == spec.n)
+    ):
+        blocks = slice(span.start // block, math.ceil(span.stop / block))
+        rows = Parts(*w.parts[:3]).map(lambda part: part[blocks])
+        return _view(w, shape, w.stride(), Parts(*rows[:3], *w.parts[3:]), **size)
+
+    codes_at, groups_at = _region(w, axis, span)
+
+    def cut(whole: Affine) -> Affine:
+        scales, zeros = whole.scales[groups_at], whole.zeros[groups_at]
+        return replace(whole, codes=whole.codes[codes_at], scales=scales, zeros=zeros)
+
+    def write_back(new: Parts) -> None:
+        if (axis == "k" and spec.scheme.group_size == -1) or spec.stacked:
+            raise unsupported("Writing to part of a group, or to a slice of stacked experts")
+        whole, update = w.unpack(), storage.unpack(new, piece_spec)
+        whole.codes[codes_at] = update.codes
+        whole.scales[groups_at], whole.zeros[groups_at] = update.scales, update.zeros
+        aten.copy_(w, w.with_parts(storage.pack(whole, spec.layout, w._input_grid)))
+
+    piece = _view(w, shape, w.stride(), storage.repack(w.parts, spec, spec.layout, cut), **size)
+    piece_spec: Spec = piece.spec
+    piece._write_back = write_back
+    return piece
+
+
+def _region(w: AffineQuantizedTensor, axis: str, span: slice) -> tuple[Any, Any]:
+    """Where a slice lies in the unpacked codes, and in the scales and zeros."""
+    if axis == "n":
+        return span, span
+    group, k = w.spec.scheme.group_size, w.spec.k
+    if w._order is not None:
+        raise ValueError("an act-order weight's groups are scattered, so its inputs cannot be cut")
+    if group == -1:
+        return (..., span), ...
+    if span.step != 1 or span.start % group or (span.stop % group and span.stop != k):
+        raise ValueError(
+            f"input columns {span.start}:{span.stop} of {k} cut through a group: a slice must be "
+            f"contiguous, start at a multiple of {group}, and end at one or at {k}"
+        )
+    return (..., span), (..., slice(span.start // group, math.ceil(span.stop / group)))
+
+
+@implements(aten.split.Tensor)
+def split(w: AffineQuantizedTensor, size: int, dim: int = 0) -> list[Tensor]:
+    return [slice_(w, dim, start, start + size) for start in range(0, w.shape[dim], size)]
+
+
+@implements(aten.split_with_sizes.default)
+def split_with_sizes(w: AffineQuantizedTensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
+    if sum(sizes) != w.shape[dim]:
+        raise RuntimeError(f"split sizes {list(sizes)} do not add up to {w.shape[dim]}")
+    return [slice_(w, dim, sum(sizes[:i]), sum(sizes[: i + 1])) for i in range(len(sizes))]
+
+
+# Concatenation
+
+
+def _first_of_alike(tensors: Sequence[Tensor], verb: str) -> AffineQuantizedTensor:
+    quantized = [w for w in tensors if isinstance(w, AffineQuantizedTensor)]
+    if len(quantized) != len(tensors):
+        raise unsupported("Joining quantized and float tensors")
+    kinds = {
+        (w.spec.scheme._replace(symmetric=True), w.dtype, w.spec.transposed) for w in quantized
+    }
+    if len(kinds) > 1:
+        raise ValueError(
+            f"cannot {verb} weights that differ in bits, group size, activations, dtype or "
+            f"orientation: {quantized}"
+        )
+    return quantized[0]
+
+
+@implements(aten.cat.default)
+def cat(tensors: Sequence[AffineQuantizedTensor], dim: int = 0) -> Tensor:
+    first = _first_of_alike(tensors, "concatenate")
+    shape = torch.cat([torch.empty(w.shape, device="meta") for w in tensors], dim).shape
+    axis, spec = _axis(first, dim), first.spec
+    if axis == "experts":
+        return stack([expert for w in tensors for expert in unbind(w)])
+    if spec.stacked:
+        experts = zip(*map(unbind, tensors), strict=True)
+        return stack([cat(matrices, dim % 3 - 1) for matrices in experts])
+
+    pieces = [storage.unpack(w.parts, w.spec) for w in tensors]
+    _check_same([w._input_grid for w in tensors], "static activation scales")
+    _check_same([piece.g_idx for piece in pieces], "act-orders")
+    along, group = int(axis == "k"), spec.scheme.group_size
+    if along and (first._order is not None or any(w.spec.k % group for w in tensors[:-1])):
+        raise ValueError(f"only whole, consecutive groups of {group} input columns can be joined")
+    grids = pieces
+    if along and group == -1:
+        _check_same([piece.scales for piece in pieces], "per-channel scales")
+        _check_same([piece.zeros for piece in pieces], "per-channel zero points")
+        grids = pieces[:1]
+    joined = replace(
+        pieces[0],
+        codes=torch.cat([piece.codes for piece in pieces], along),
+        scales=torch.cat([grid.scales for grid in grids], along),
+        zeros=torch.cat([grid.zeros for grid in grids], along),
+        symmetric=all(piece.symmetric for piece in pieces),
+    )
+    scheme = spec.scheme._replace(symmetric=joined.symmetric)
+    layout = spec.layout if spec.pinned else fastest_layout(scheme, first.device)
+    check_layout(layout if spec.pinned else None, scheme)
+    n, k = joined.codes.shape
+    grid = None if first._input_grid is None else first._input_grid.clone()
+    spec = spec._replace(layout=layout, scheme=scheme, n=n, k=k)
+    return AffineQuantizedTensor(storage.pack(joined, layout, grid), spec, shape)
+
+
+def _check_same(tensors: Sequence[Tensor | None], what: str) -> None:
+    first = tensors[0]
+    for other in tensors[1:]:
+        if other is not first and (first is None or other is None or not first.equal(other)):
+            raise ValueError(f"cannot concatenate weights whose {what} differ")
