@@ -1,5 +1,7 @@
 """GPTQ and int8 quantization for PyTorch: one tensor subclass, on fused kernels."""
 
+from qsubclass.api import Int4WeightOnlyGPTQQuantizer, quantize_
+from qsubclass.calibration.multitensor import MultiTensor
 from qsubclass.compiler.export import decompositions
 from qsubclass.config import (
     gptq_int4,
@@ -16,6 +18,7 @@ from qsubclass.layouts.int8 import Int8PerChannelLayout
 from qsubclass.layouts.marlin import MarlinLayout
 from qsubclass.layouts.plain import PlainLayout
 from qsubclass.layouts.tiled import TensorCoreTiledLayout
+from qsubclass.report import Report
 from qsubclass.tensor import AffineQuantizedTensor
 
 __version__ = "0.1.0"
@@ -24,9 +27,12 @@ __all__ = [
     "AffineQuantizedTensor",
     "CpuBlockedLayout",
     "FallbackWarning",
+    "Int4WeightOnlyGPTQQuantizer",
     "Int8PerChannelLayout",
     "MarlinLayout",
+    "MultiTensor",
     "PlainLayout",
+    "Report",
     "TensorCoreTiledLayout",
     "decompositions",
     "dequantize_",
@@ -36,4 +42,5 @@ __all__ = [
     "int8_dynamic",
     "int8_static",
     "int8_weight_only",
+    "quantize_",
 ]

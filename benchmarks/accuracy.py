@@ -1,0 +1,189 @@
+"""Accuracy, time and peak memory of quantizing a language model, beside llm-compressor.
+
+    python benchmarks/accuracy.py default fast no-data peer-asymmetric --peer-python ENV/bin/python
+
+The model is float32; every decoder linear is quantized in groups of 64 and the head stays float.
+Calibration takes the first 32 windows of 512 tokens of WikiText-2's validation text. Scoring takes
+the first 16 windows of its test text: perplexity, and the mean KL(float ‖ quantized) per token.
+Each mode runs in its own process, so that peak RSS is its own. The two texts are read from
+$QSUBCLASS_SHARED/data. ENV is an environment that holds llmcompressor.
+"""
+
+import argparse
+import json
+import math
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+WINDOW, SCORED_WINDOWS, GROUP_SIZE = 512, 16, 64
+DATA = Path(os.environ.get("QSUBCLASS_SHARED", Path(__file__).parents[2] / "shared")) / "data"
+OUR_MODES = {
+    "default": {},
+    "fast": {"fast": True},
+    "asymmetric": {"symmetric": False},
+    "no-data": {},
+    "int8-activations": {"activations": "int8"},
+    "rounding": {},
+}
+PEER_MODES = ("peer-symmetric", "peer-asymmetric")
+
+
+def windows(model_name, split, count):
+    """The first `count` windows of a WikiText-2 split, each [1, WINDOW]."""
+    text = (DATA / f"wikitext2-{split}.txt").read_text(encoding="utf-8")
+    # Far more characters than the windows need; the whole file would only cost memory.
+    text = text[: count * WINDOW * 8]
+    tokenizer = AutoTokenizer.from_pretrained(model_name)
+    ids = torch.tensor(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+    return list(ids[: count * WINDOW].view(count, 1, WINDOW))
+
+
+def ours(mode, args):
+    import qsubclass
+
+    def run(model, batches):
+        if mode == "rounding":
+            config = qsubclass.config.RoundingConfig(bits=args.bits, group_size=GROUP_SIZE)
+        else:
+            config = qsubclass.gptq_intx(args.bits, group_size=GROUP_SIZE, **OUR_MODES[mode])
+        qsubclass.quantize_(model, config, calibration=None if mode == "no-data" else batches)
+
+    return run
+
+
+def peer(mode, args):
+    from datasets import Dataset
+    from llmcompressor import oneshot
+    from llmcompressor.modifiers.quantization import GPTQModifier
+
+    weights = {
+        "num_bits": args.bits,
+        "type": "int",
+        "symmetric": mode == "peer-symmetric",
+        "strategy": "group",
+        "group_size": GROUP_SIZE,
+    }
+    recipe = GPTQModifier(
+        config_groups={"group_0": {"targets": ["Linear"], "weights": weights}}, ignore=["lm_head"]
+    )
+
+    def run(model, batches):
+        rows = [{"input_ids": ids[0].tolist(), "attention_mask": [1] * WINDOW} for ids in batches]
+        oneshot(
+            model=model,
+            dataset=Dataset.from_list(rows),
+            recipe=recipe,
+            max_seq_length=WINDOW,
+            num_calibration_samples=len(rows),
+        )
+
+    return run
+
+
+@torch.no_grad()
+def score(model, scored, float_states):
+    """Perplexity, and KL from the float model, whose final hidden states are [windows, T, D]."""
+    head = model.get_output_embeddings()
+    loss = kl = 0.0
+    for ids, states in zip(scored, float_states, strict=True):
+        expected = head(states).log_softmax(-1)
+        actual = model(ids, use_cache=False).logits[0].log_softmax(-1)
+        loss += torch.nn.functional.nll_loss(actual[:-1], ids[0, 1:]).item()
+        kl += (expected.exp() * (expected - actual)).sum(-1).mean().item()
+    return {"perplexity": math.exp(loss / len(scored)), "kl": kl / len(scored)}
+
+
+def measure(mode, args):
+    """Quantize and score in this process."""
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).eval()
+    scored = windows(args.model, "test", SCORED_WINDOWS)
+    states_file = args.work / f"{args.model.replace('/', '--')}.safetensors"
+    if mode == "float":
+        with torch.no_grad():
+            states = torch.cat([model.base_model(ids, use_cache=False)[0] for ids in scored])
+            head = model.get_output_embeddings()
+            losses = [
+                torch.nn.functional.cross_entropy(head(hidden[:-1]), ids[0, 1:])
+                for hidden, ids in zip(states, scored, strict=True)
+            ]
+        save_file({"states": states}, states_file)
+        return {"perplexity": torch.stack(losses).mean().exp().item(), "kl": 0.0}
+
+    batches = windows(args.model, "valid", args.windows)
+    run = (peer if mode in PEER_MODES else ours)(mode, args)
+    start = time.perf_counter()
+    run(model, batches)
+    seconds = time.perf_counter() - start
+    rss = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    rss /= 2**20 if sys.platform == "darwin" else 2**10
+    result = {"seconds": seconds, "rss": rss}
+    (args.work / f"{mode}.json").write_text(json.dumps(result))
+    if not args.no_score:
+        result |= score(model, scored, load_file(states_file)["states"])
+    if args.save and mode in PEER_MODES:
+        model.save_pretrained(args.save, save_compressed=True)
+    return result
+
+
+def in_own_process(mode, args):
+    python = args.peer_python if mode in PEER_MODES else sys.executable
+    command = [python, __file__, *sys.argv[1:], "--work", str(args.work), "--child", mode]
+    child = subprocess.run(command, capture_output=True, text=True)
+    if child.returncode:
+        sys.exit(f"{mode} failed:\n{child.stderr[-4000:]}")
+    return json.loads((args.work / f"{mode}.json").read_text())
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("modes", nargs="*", help=", ".join(["float", *OUR_MODES, *PEER_MODES]))
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--bits", type=int, default=4)
+    parser.add_argument("--windows", type=int, default=32, help="calibration windows")
+    parser.add_argument("--peer-python", help="a Python that can import llmcompressor")
+    parser.add_argument("--save", help="a folder for llm-compressor's checkpoint")
+    parser.add_argument("--no-score", action="store_true", help="time and memory only")
+    parser.add_argument("--work", type=Path, help="a folder that keeps the float model's states")
+    parser.add_argument("--child", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.child:
+        result = measure(args.child, args)
+        (args.work / f"{args.child}.json").write_text(json.dumps(result))
+        return
+
+    modes = args.modes or ["float", "default", "fast"]
+    if unknown := set(modes) - {"float", *OUR_MODES, *PEER_MODES}:
+        parser.error(f"unknown modes: {', '.join(sorted(unknown))}")
+    if set(modes) & set(PEER_MODES) and not args.peer_python:
+        parser.error("the peer modes need --peer-python")
+    with tempfile.TemporaryDirectory() as scratch:
+        args.work = args.work or Path(scratch)
+        args.work.mkdir(parents=True, exist_ok=True)
+        known = (args.work / f"{args.model.replace('/', '--')}.safetensors").exists()
+        if not known and not args.no_score:
+            modes = list(dict.fromkeys(["float", *modes]))
+        print(f"{args.model}, {args.bits} bits, {torch.get_num_threads()} threads")
+        print(f"{'mode':<18}{'perplexity':>11}{'KL':>9}{'seconds':>9}{'peak RSS, MiB':>15}")
+        columns = {"perplexity": (11, 2), "kl": (9, 4), "seconds": (9, 0), "rss": (15, 0)}
+        for mode in modes:
+            result = in_own_process(mode, args)
+            cells = [
+                f"{result[key]:{width}.{digits}f}" if key in result else " " * width
+                for key, (width, digits) in columns.items()
+            ]
+            print(f"{mode:<18}{''.join(cells)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

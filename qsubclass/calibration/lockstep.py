@@ -1,0 +1,302 @@
+"""The calibration pass: every batch's forward, meeting at each weight in turn.
+
+When all cohorts wait, those at the earliest weight hand their inputs to an observer, which settles
+on a replacement for it. They then go on with that, so each weight sees the error of those before.
+"""
+
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import ExitStack
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from qsubclass.calibration import tokens
+from qsubclass.calibration.batches import Batch
+from qsubclass.calibration.cohort import Cohort
+from qsubclass.calibration.multitensor import lane_of, tensors_in, version
+from qsubclass.calibration.state import Sandbox, eagerly
+from qsubclass.calibration.weights import Matrix, Product, Watch, Weight
+
+# A running cohort holds every temporary once a lane, so large ones cost memory and cache.
+_MAX_LANES = 16
+_MAX_INPUT_ELEMENTS = 1024
+
+
+class Sample(NamedTuple):
+    """The rows that one batch sends through one matrix: float32, finite, without padding."""
+
+    batch: int
+    inputs: Tensor
+    """[T, K], in the model as quantized so far"""
+    reference: Tensor | None = None
+    """[T, K], the same tokens in the float model, where they pair up"""
+    stream: Tensor | None = None
+    """[T, N], what the output is added to, in the model as quantized so far"""
+    reference_stream: Tensor | None = None
+    """[T, N], the same in the float model"""
+
+
+class Observer(Protocol):
+    """Who the pass works for."""
+
+    def observe(self, matrix: Matrix, samples: Iterable[Sample], as_before: bool) -> None:
+        """Take in a matrix's inputs. `as_before`: they are those of the last call."""
+
+    def settle(self, matrix: Matrix) -> None:
+        """Decide on the matrix from what was observed since it was last settled."""
+
+    def replacement(self, matrix: Matrix) -> Tensor:
+        """The [N, K] values of a settled matrix."""
+
+
+class _Lane(NamedTuple):
+    cohort: Cohort
+    product: Product
+    stream: Tensor | None
+
+
+class Pass:
+    """Calibrates `weights`, and leaves the model as it was.
+
+    `settled` are weights that the observer has replaced already. A forward ends early at the
+    first of the output `heads`, if it has reached every weight. With `references`, each batch
+    also runs through the float model.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        batches: list[Batch],
+        weights: list[Weight],
+        observer: Observer,
+        *,
+        settled: Iterable[Weight] = (),
+        heads: Iterable[Tensor] = (),
+        references: bool = False,
+        device: torch.device | None = None,
+    ) -> None:
+        self.model, self.device, self.references = model, device, references
+        self._batches, self._weights, self._observer = batches, weights, observer
+        self._given = {(weight, part) for weight in settled for part in range(weight.parts)}
+        self._heads = {id(head) for head in heads}
+        self.sandbox = Sandbox(model)
+        self.watch = Watch([*weights, *{weight for weight, _ in self._given}])
+        self.reached: set[Weight] = set()
+        modules = {id(p): i for i, m in enumerate(model.modules()) for p in m.parameters(False)}
+        self._place = {w: (modules[id(w.tensor)], i) for i, w in enumerate(weights)}
+
+    def run(self) -> None:
+        """Settle every matrix that the batches reach."""
+        with torch.no_grad(), eagerly(self.model):
+            # A matrix that comes up again after it was settled has missed some of its inputs.
+            # All such matrices are settled first, on the float model, and the others redone.
+            repeated: set[Matrix] = set()
+            while late := self._sweep(self._given | repeated, collecting=None):
+                repeated |= late
+                self._sweep(set(), collecting=repeated)
+                for matrix in sorted(repeated, key=self._order):
+                    self._observer.settle(matrix)
+
+    def must_wait(self, cohort: Cohort, product: Product) -> bool:
+        self.reached.add(product.weight)
+        if self._collecting is not None:
+            return any(matrix in self._collecting for matrix in product.matrices)
+        for matrix in product.matrices if not cohort.reference else ():
+            if matrix not in self._fixed and self._is_late(cohort, matrix):
+                self._late.add(matrix)
+        return not self._late and not self._settled.issuperset(product.matrices)
+
+    def operand(self, cohort: Cohort, matrix: Matrix) -> Tensor:
+        weight, part = matrix
+        device = self.device or weight.tensor.device
+        if cohort.reference or matrix not in self._settled:
+            return weight.matrix(part).to(device)
+        if matrix not in self._operands:
+            if any(other is not weight for other, _ in self._operands):
+                self._operands.clear()
+            self._operands[matrix] = self._observer.replacement(matrix).to(weight.tensor.dtype)
+        return self._operands[matrix].to(device)
+
+    def is_finish(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._heads and self.reached.issuperset(self._weights)
+
+    def _is_late(self, cohort: Cohort, matrix: Matrix) -> bool:
+        if cohort.uses[matrix] > 1:
+            return True
+        counted = self._counted[matrix]
+        return matrix in self._settled and not all(counted[b.index] for b in cohort.batches)
+
+    def _order(self, matrix: Matrix) -> tuple[int, int, int]:
+        # Where cohorts wait at different weights, the order of the modules is the best guess at
+        # the order of use. Within a module, an expert's weights come before the next expert's.
+        module, index = self._place[matrix[0]]
+        return module, matrix[1], index
+
+    def _sweep(self, fixed: set[Matrix], collecting: set[Matrix] | None) -> set[Matrix]:
+        """Run every batch once. Returns the matrices that were settled too soon."""
+        self._fixed, self._settled, self._collecting = fixed, set(fixed), collecting
+        self._late: set[Matrix] = set()
+        self._counted: dict[Matrix, Counter[int]] = defaultdict(Counter)
+        self._operands: dict[Matrix, Tensor] = {}
+        self._last_inputs: list[tuple[weakref.ref, int | None]] = []
+        self._cohorts: list[Cohort] = []
+        unsettled = {(w, part) for w in self._weights for part in range(w.parts)} - fixed
+        if not unsettled:
+            return set()
+        kinds = (False, True) if self.references and collecting is None else (False,)
+        with ExitStack() as self._cleanup:
+            for batches in _grouped(self._batches):
+                for reference in kinds:
+                    self._start(batches, reference)
+            while any(not cohort.reference for cohort in self._cohorts):
+                self._meet(unsettled)
+        return self._late
+
+    def _start(self, batches: list[Batch], reference: bool) -> None:
+        cohort = Cohort(self, batches, reference)
+        self._cleanup.callback(cohort.close)
+        self._cohorts.append(cohort)
+        self._advance(cohort)
+
+    def _advance(self, cohort: Cohort) -> None:
+        cohort.advance()
+        if cohort.diverged:
+            cohort.close()
+            for batch in cohort.batches:  # a replay passes the settled weights without a stop
+                self._start([batch], cohort.reference)
+        elif cohort.stop is None and cohort.overflow:
+            raise _not_finite(f"the output of {cohort.overflow[0].name!r}", cohort.overflow[1])
+        if cohort.stop is None:
+            self._cohorts.remove(cohort)
+
+    def _meet(self, unsettled: set[Matrix]) -> None:
+        """Deal with the earliest weight that a cohort waits at, and let those cohorts go on."""
+        stops = {cohort: cohort.stop.lanes[0] for cohort in self._cohorts if cohort.stop}
+        first = min(stops.values(), key=lambda product: self._order(product.matrices[0]))
+        weight, parts = first.weight, set(first.parts)
+        here = [c for c, p in stops.items() if p.weight is weight and parts & set(p.parts)]
+        parts = {part for cohort in here for part in stops[cohort].parts}
+        here = [c for c, p in stops.items() if p.weight is weight and parts >= set(p.parts)]
+        del stops, first  # they hold the inputs, which each cohort frees as it goes on
+        for part in sorted(parts) if not self._late else ():
+            self._visit((weight, part), here)
+        unsettled -= self._settled
+        for cohort in here:
+            if cohort.reference and (self._late or not unsettled):
+                cohort.close()
+                self._cohorts.remove(cohort)
+            else:
+                self._advance(cohort)
+
+    def _visit(self, matrix: Matrix, cohorts: list[Cohort]) -> None:
+        if matrix in self._settled or matrix not in (self._collecting or {matrix}):
+            return
+        lanes: dict[int, _Lane] = {}
+        references: dict[int, _Lane] = {}
+        for cohort in cohorts:
+            assert cohort.stop is not None
+            for i, (batch, product) in enumerate(
+                zip(cohort.batches, cohort.stop.lanes, strict=True)
+            ):
+                lane = _Lane(cohort, product, lane_of(cohort.stop.stream, i))
+                if matrix[1] not in product.parts:
+                    continue
+                if cohort.reference:
+                    references[batch.index] = lane
+                elif cohort.uses[matrix] > self._counted[matrix][batch.index]:  # not a replay
+                    self._counted[matrix][batch.index] += 1
+                    lanes[batch.index] = lane
+        if not lanes:
+            return
+        as_before = self._same_inputs([*lanes.values(), *references.values()])
+        with torch.autocast(self._device_of(matrix).type, enabled=False):
+            self._observer.observe(matrix, self._samples(matrix, lanes, references), as_before)
+            if self._collecting is None:
+                self._observer.settle(matrix)
+                self._settled.add(matrix)
+
+    def _device_of(self, matrix: Matrix) -> torch.device:
+        return self.device or matrix[0].tensor.device
+
+    def _same_inputs(self, lanes: list[_Lane]) -> bool:
+        """Whether these are the very tensors, unchanged, that the last weight was given."""
+        plain = all(lane.stream is None and not lane.product.per_expert for lane in lanes)
+        inputs = [lane.product.x for lane in lanes] if plain and self._collecting is None else []
+        before, self._last_inputs = (
+            self._last_inputs,
+            [(weakref.ref(x), version(x)) for x in inputs],
+        )
+        return 0 < len(inputs) == len(before) and all(
+            earlier() is x and count is not None and count == version(x)
+            for (earlier, count), x in zip(before, inputs, strict=True)
+        )
+
+    def _samples(
+        self, matrix: Matrix, lanes: dict[int, _Lane], references: dict[int, _Lane]
+    ) -> Iterator[Sample]:
+        """One batch at a time, so that only one is on the device."""
+        device = self._device_of(matrix)
+        for batch, lane in sorted(lanes.items()):
+            inputs, stream, numbers = _real_rows(lane, matrix, batch, device)
+            sample = Sample(batch, inputs)
+            if batch in references:
+                reference, reference_stream, theirs = _real_rows(
+                    references[batch], matrix, batch, device
+                )
+                if torch.equal(numbers, theirs):
+                    sample = Sample(batch, inputs, reference)
+                    if stream is not None and reference_stream is not None:
+                        sample = Sample(batch, inputs, reference, stream, reference_stream)
+            if len(inputs):
+                yield sample
+
+
+def _grouped(batches: list[Batch]) -> Iterator[list[Batch]]:
+    """The batches in groups that can set out together."""
+    alike: dict[Hashable, list[Batch]] = defaultdict(list)
+    for batch in batches:
+        alike[batch.signature()].append(batch)
+    for group in alike.values():
+        elements = max(t.numel() for t in tensors_in((group[0].args, group[0].kwargs)))
+        size = min(_MAX_LANES, max(2, _MAX_INPUT_ELEMENTS // max(1, elements)))
+        yield from (group[i : i + size] for i in range(0, len(group), size))
+
+
+def _real_rows(
+    lane: _Lane, matrix: Matrix, batch: int, device: torch.device
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    """A lane's inputs [T, K] and stream [T, N] without padding, and their tokens' numbers [T]."""
+    (weight, part), x = matrix, lane.product.x
+    k = weight.matrix(part).shape[1]
+    if x.shape[-1:] != (k,):
+        raise ValueError(
+            f"{weight.name!r} takes {k} features, but calibration batch {batch} gives it a tensor "
+            f"of shape {list(x.shape)}"
+        )
+    span, numbers = lane.product.rows(part), tokens.token_numbers(x)
+    numbers = (torch.arange(x.shape[:-1].numel()) if numbers is None else numbers)[span]
+    real = numbers != tokens.PADDING
+
+    def rows(tensor: Tensor) -> Tensor:
+        values = lane.cohort.parking.read(tensor).detach().reshape(-1, tensor.shape[-1])[span]
+        return (values if real.all() else values[real]).to(device).float()
+
+    inputs, stream = rows(x), None if lane.stream is None else rows(lane.stream)
+    if not inputs.sum().isfinite() and not inputs.isfinite().all():
+        culprit, where = lane.cohort.overflow, f"the input of {weight.name!r}"
+        if culprit and culprit[1] == batch:
+            where = f"the output of {culprit[0].name!r}, and so {where},"
+        raise _not_finite(where, batch)
+    if stream is not None and not stream.sum().isfinite():
+        stream = None
+    return inputs, stream, numbers[real]
+
+
+def _not_finite(where: str, batch: int) -> ValueError:
+    return ValueError(
+        f"{where} is not finite (NaN or infinity) in calibration batch {batch}: check that batch, "
+        "or, if a float16 model overflows, load it in bfloat16 or float32"
+    )

@@ -1,0 +1,62 @@
+"""The search for each group's scale and zero point."""
+
+import torch
+from torch import Tensor
+
+from qsubclass.affine import Affine, round_scales, to_groups
+
+_CPU_CHUNK, _DEVICE_CHUNK = 1 << 16, 1 << 25
+# For each number of bits, the narrowest and widest grid tried, relative to the group's extremes.
+SPANS = {2: (0.45, 1.0), 3: (0.65, 1.1), 4: (0.8, 1.15), 8: (0.98, 1.05)}
+
+
+def search(
+    weight: Tensor, importance: Tensor, like: Affine, signed: bool, steps: int
+) -> tuple[Tensor, Tensor]:
+    """float32 scales and zeros [N, G] that minimize Σ_k importance[k] · (rounding error at k)².
+
+    `like` gives the bits, the group size and whether the grid is symmetric. `steps` sizes are
+    tried, each with both signs or with the two zero points that come nearest to centring it.
+    """
+    top = (1 << like.bits) - 1
+    groups = to_groups(weight, like.group_size).permute(1, 2, 0)  # [G, width, N]
+    costs = to_groups(importance, like.group_size)[:, None]  # [G, 1, width]
+    count, width, n = groups.shape
+    scales, zeros = weight.new_empty(count, 1, n), weight.new_empty(count, 1, n)
+    chunk = _CPU_CHUNK if weight.device.type == "cpu" else _DEVICE_CHUNK  # to stay in cache
+    at_once = max(1, chunk // (width * n))
+    for start in range(0, count, at_once):
+        here = slice(start, start + at_once)
+        values = groups[here].contiguous()
+        sizes, points = _candidates(values, like, signed, steps)
+        exact, rounded, errors = torch.empty_like(values), torch.empty_like(values), []
+        for inverse, point in zip(1 / sizes, points, strict=True):
+            torch.addcmul(point, values, inverse, out=exact)
+            torch.round(exact, out=rounded).clamp_(0, top).sub_(exact)
+            errors.append(torch.bmm(costs[here], rounded.mul_(rounded)))
+        best = (torch.stack(errors) * (sizes / sizes[0]).square()).min(0, keepdim=True).indices
+        scales[here], zeros[here] = sizes.gather(0, best)[0], points.gather(0, best)[0]
+    return round_scales(scales[:, 0].T.contiguous()), zeros[:, 0].T.contiguous()
+
+
+def _candidates(values: Tensor, like: Affine, signed: bool, steps: int) -> tuple[Tensor, Tensor]:
+    """Scales and zeros [candidates, G, 1, N] for values [G, width, N]."""
+    top, middle = (1 << like.bits) - 1, 1 << like.bits - 1
+    low, high = values.amin(1, True).clamp(max=0), values.amax(1, True).clamp(min=0)
+    spans = torch.linspace(*SPANS[like.bits], steps, dtype=values.dtype, device=values.device)
+    spans = spans[:, None, None, None]
+    if not like.symmetric:
+        sizes = _storable(spans * (high / top - low / top)).repeat(2, 1, 1, 1)
+        centred = top / 2 - (low / 2 + high / 2) / sizes[:steps]
+        return sizes, torch.cat([centred.floor(), centred.floor() + 1]).clamp_(0, top)
+    # A grid reaches `middle` steps against its scale's sign, and one fewer with it.
+    sizes = _storable(spans * torch.maximum(-low / middle, high / (middle - 1)))
+    if signed:
+        negative = -_storable(spans * torch.maximum(high / middle, -low / (middle - 1)))
+        sizes = torch.cat([sizes, negative])
+    return sizes, torch.full_like(sizes, middle)
+
+
+def _storable(sizes: Tensor) -> Tensor:
+    # An all-zero group gets the least scale that fp16 holds: some readers divide by the scale.
+    return torch.where(sizes > 1e-35, sizes, 2.0**-24).bfloat16().float()
