@@ -3,7 +3,9 @@
 test_cpu_paths.py runs this file again on each other path that the host has.
 """
 
+import functools
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -82,7 +84,7 @@ def check(layout, scheme, weight, x, bias=None, grid=STATIC_GRID):
 def test_every_scheme(layout):
     for scheme in schemes(layout):
         weight = random_weight(83, 300, scheme)
-        for rows in (1, 29):
+        for rows in (1, 13, 35):
             y, expected = check(layout, scheme, weight, torch.randn(rows, 300), torch.randn(83))
             assert (y - expected).norm() < 1e-6 * expected.norm()
 
@@ -104,7 +106,7 @@ def test_any_shape_and_dtype(layout, data):
 class TestEachKernel:
     def test_every_tile_height_and_several_slabs(self, layout, scheme):
         weight = random_weight(70, 160, scheme)
-        for rows in (*range(1, 20), 1100):
+        for rows in (*range(1, 40), 1100):
             check(layout, scheme, weight, torch.randn(rows, 160))
 
     def test_long_rows(self, layout, scheme):
@@ -203,3 +205,29 @@ def test_a_merged_call_equals_its_parts(activations, rows, sizes):
         expected.append(product(BLOCKED, scheme, weight, x, bias))
     args = merged_arguments(x, parts, 4, 64, bool(activations))
     assert torch.equal(merged_blocked_linear(*args), torch.cat(expected, -1))
+
+
+def test_the_longest_rows_do_not_overflow():
+    """int8 inputs up to the documented limit; exact ones beyond it."""
+    for k, activations in ((2**17 - 1, "int8"), (2**17 + 1, None)):
+        weight = Affine.of(torch.zeros(1, k, dtype=torch.uint8), torch.ones(1, 1), None, 8, -1)
+        x = torch.full((1, k), -127.5 if activations else -128.0)
+        assert product(INT8, Scheme(8, -1, True, activations), weight, x).item() == k * 128 * 128
+
+
+def test_python_threads_may_call_at_once():
+    scheme = Scheme(4, 64, True, "int8")
+    weight = random_weight(256, 512, scheme)
+    inputs = [torch.randn(rows, 512) for rows in (1, 2, 7, 40) * 5]
+    multiply = functools.partial(product, BLOCKED, scheme, weight)
+    with ThreadPoolExecutor(4) as pool:
+        assert all(map(torch.equal, pool.map(multiply, inputs), map(multiply, inputs)))
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_exact_inputs_just_under_a_power_of_two(sign):
+    """Where a carry could push the top digit of a fixed-point input out of int8."""
+    k = 4096
+    x = sign * torch.linspace(1.96, 2.0, k)[None]
+    scheme = Scheme(4, 1)
+    check(PlainLayout(), scheme, random_weight(16, k, scheme), x)

@@ -14,20 +14,25 @@ def load() -> bool:
 
     Returns False, after one warning with the cause, if that cannot be done here.
     """
+    return loaded_path() is not None
+
+
+def loaded_path() -> str | None:
+    """As `load`, but returns the name of the instruction set in use, or None."""
     with _lock:
-        failure = _failure()
-    if failure:
-        warn_once(
-            f"qsubclass cannot build its CPU kernels: {failure}\n"
-            "Each product will dequantize the weight first. The results are right, but slow."
-        )
-    return failure is None
+        outcome = _load_once()
+    if isinstance(outcome, paths.CpuPath):
+        return outcome.name
+    warn_once(
+        f"qsubclass cannot build its CPU kernels: {outcome}\n"
+        "Each product will dequantize the weight first. The results are right, but slow."
+    )
+    return None
 
 
 @functools.cache
-def _failure() -> str | None:
+def _load_once() -> paths.CpuPath | str:
     try:
-        build.load_library(paths.chosen())
+        return build.load_fastest(paths.candidates())
     except build.BuildError as error:
         return str(error)
-    return None

@@ -29,11 +29,31 @@ class BuildError(Exception):
     """The library could not be built or loaded. The message gives the cause."""
 
 
-def load_library(path: CpuPath) -> None:
-    """Load the cached library, building it first if it is missing or damaged."""
+def load_fastest(candidates: Sequence[CpuPath]) -> CpuPath:
+    """Load the first of these paths that the compiler knows, and return it."""
     if os.name != "posix":
         raise BuildError("they need Linux or macOS. On Windows, use WSL.")
     compiler = find_compiler()
+    path = next((path for path in candidates[:-1] if _knows(compiler, path)), candidates[-1])
+    _load_or_build(compiler, path)
+    if path != candidates[0]:
+        warn_once(
+            f"{compiler[0]} is too old for this CPU's {candidates[0].name} instructions, so "
+            f"qsubclass uses its slower {path.name} kernels. Set CXX to a newer compiler."
+        )
+    return path
+
+
+def _knows(compiler: list[str], path: CpuPath) -> bool:
+    try:
+        _run([*compiler, *path.flags, "-E", "-x", "c++", os.devnull])
+    except BuildError:
+        return False
+    return True
+
+
+def _load_or_build(compiler: list[str], path: CpuPath) -> None:
+    """A cached library that is missing or does not load is built anew."""
     name = f"{path.name}-{_key(compiler, path)}.so"
     try:
         library = cache_folder() / name
@@ -78,16 +98,13 @@ def find_compiler() -> list[str]:
 
 def _key(compiler: list[str], path: CpuPath) -> str:
     version = _run([*compiler, "--version"])
-    facts = (compiler, version, path.flags, torch.__version__, platform.machine(), _libc())
+    system = sys.platform, platform.machine(), platform.libc_ver()
+    facts = (compiler, version, path.flags, torch.__version__, system)
     digest = hashlib.sha256(repr(facts).encode())
     # This file counts as source: it holds the flags.
     for file in sorted([Path(__file__), *SOURCES.glob("*.cpp"), *SOURCES.glob("*.h")]):
         digest.update(file.read_bytes())
     return digest.hexdigest()[:20]
-
-
-def _libc() -> str | None:
-    return os.confstr("CS_GNU_LIBC_VERSION") if platform.libc_ver()[0] == "glibc" else sys.platform
 
 
 def _build(compiler: list[str], path: CpuPath, library: Path) -> None:

@@ -25,6 +25,7 @@ def _x86(name: str, *features: str) -> CpuPath:
 # Fastest first. The flags name features, not the host, so machines can share one cache.
 PATHS = (
     _x86("avx512", "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"),
+    _x86("avx_vnni", "avx_vnni"),
     _x86("avx2"),
     CpuPath("neon", frozenset({"asimddp"}), ("-DQS_NEON", "-march=armv8.2-a+dotprod")),
     CpuPath("portable", frozenset(), ()),
@@ -37,16 +38,17 @@ def available() -> list[CpuPath]:
     return [path for path in PATHS if path.features <= features]
 
 
-def chosen() -> CpuPath:
-    """The path named by QSUBCLASS_CPU_PATH, or else the fastest."""
-    choices = {path.name: path for path in available()}
-    name = os.environ.get("QSUBCLASS_CPU_PATH") or next(iter(choices))
-    if name not in choices:
+def candidates() -> list[CpuPath]:
+    """The path named by QSUBCLASS_CPU_PATH, or else all that are available."""
+    paths = available()
+    name = os.environ.get("QSUBCLASS_CPU_PATH")
+    named = [path for path in paths if path.name == name]
+    if name and not named:
         raise ValueError(
-            f"QSUBCLASS_CPU_PATH is {name!r}, but this CPU runs only {', '.join(choices)}; "
-            "unset it to get the fastest"
+            f"QSUBCLASS_CPU_PATH is {name!r}, but this CPU runs only "
+            f"{', '.join(path.name for path in paths)}; unset it to get the fastest"
         )
-    return choices[name]
+    return named or paths
 
 
 def _host_features() -> set[str]:

@@ -42,7 +42,8 @@ class Call {
     problem_.layout = layout;
     if (!x.is_cpu()) fail("x must be on the CPU, like the weight");
     problem_.dtype = float_dtype("x", x);
-    if (x.dim() == 0 || x.size(x.dim() - 1) == 0) fail("x must be [..., K] with K > 0, not " + show(x.sizes()));
+    if (x.dim() == 0 || x.size(x.dim() - 1) == 0)
+      fail("x must be [..., K] with K > 0, not " + show(x.sizes()));
     const int64_t k = problem_.k = x.size(x.dim() - 1);
     problem_.m = x.numel() / k;
     check_scheme(bits, group_size);
@@ -52,14 +53,16 @@ class Call {
     if (int8_inputs && layout != Layout::blocked && layout != Layout::int8)
       fail("int8_inputs needs the blocked or the int8 layout");
     if (int8_inputs && problem_.group_size > kMaxIntegerGroup)
-      fail("int8_inputs could overflow 32-bit sums on groups of " + std::to_string(problem_.group_size) +
+      fail("int8_inputs could overflow 32-bit sums on groups of " +
+           std::to_string(problem_.group_size) +
            " columns; use smaller groups or exact activations");
   }
 
   void set_input_grid(const Tensor& grid) {
     if (problem_.layout != Layout::int8 || !problem_.int8_inputs)
       fail("input_grid needs the int8 layout and int8_inputs");
-    problem_.input_grid = static_cast<const float*>(data("input_grid", grid, ScalarType::Float, {2}));
+    problem_.input_grid =
+        static_cast<const float*>(data("input_grid", grid, ScalarType::Float, {2}));
   }
 
   void add_weight(const Tensor& codes, const Tensor& scales, const MaybeTensor& zeros,
@@ -95,12 +98,14 @@ class Call {
         problem_.inner_k_tiles = 2 * words;
         problem_.padded_k = round_up(k, std::max(32 * words, group_size_));
         const int64_t rows = round_up(n, 8), stored = problem_.padded_k / group_size_;
-        expect(int32, {rows / 8, problem_.padded_k / (32 * words), 32, words}, {stored, rows, 2}, uint8, {stored, rows});
+        expect(int32, {rows / 8, problem_.padded_k / (32 * words), 32, words}, {stored, rows, 2},
+               uint8, {stored, rows});
         break;
       }
       case Layout::marlin: {
         if (zeros && bits != 4) fail("zeros need 4 bits");
-        const int64_t rows = round_up(n, 64), padded_k = round_up(k, std::max<int64_t>(64, group_size_));
+        const int64_t rows = round_up(n, 64),
+                      padded_k = round_up(k, std::max<int64_t>(64, group_size_));
         const int64_t stored = group_size_ == -1 ? 1 : padded_k / group_size_;
         problem_.single_group = stored == 1;
         expect(int32, {padded_k / 16, rows * bits / 2}, {stored, rows}, int32, {stored, rows / 8});
@@ -109,7 +114,8 @@ class Call {
     }
     if (bias) {
       if (!bias->is_contiguous()) copies_.push_back(torch::stable::contiguous(*bias));
-      weight.bias = data("bias", bias->is_contiguous() ? *bias : copies_.back(), x_.scalar_type(), {n});
+      weight.bias =
+          data("bias", bias->is_contiguous() ? *bias : copies_.back(), x_.scalar_type(), {n});
     }
     width_ += n;
   }
@@ -130,13 +136,15 @@ class Call {
   static constexpr int64_t kMaxSize = int64_t(1) << 40;  // keeps the shape arithmetic in range
 
   [[noreturn]] void fail(const std::string& cause) const {
-    throw std::runtime_error(std::string("qsubclass::") + kLayoutNames[int(problem_.layout)] + "_linear: " + cause);
+    throw std::runtime_error(std::string("qsubclass::") + kLayoutNames[int(problem_.layout)] +
+                             "_linear: " + cause);
   }
 
   void check_scheme(int64_t bits, int64_t size) const {
     const auto require = [&](bool valid, const char* choices) {
       if (!valid)
-        fail(std::string("takes ") + choices + ", not bits=" + std::to_string(bits) + " with group_size=" + std::to_string(size));
+        fail(std::string("takes ") + choices + ", not bits=" + std::to_string(bits) +
+             " with group_size=" + std::to_string(size));
     };
     const bool any_bits = bits == 2 || bits == 3 || bits == 4 || bits == 8;
     const bool small_power = size == 32 || size == 64 || size == 128;
@@ -145,11 +153,14 @@ class Call {
         return require(any_bits && (size == -1 || (size > 0 && size % 32 == 0)),
                        "2, 3, 4 or 8 bits with group_size -1 or a multiple of 32");
       case Layout::plain:
-        return require(any_bits && (size == -1 || size > 0), "2, 3, 4 or 8 bits with group_size -1 or above 0");
+        return require(any_bits && (size == -1 || size > 0),
+                       "2, 3, 4 or 8 bits with group_size -1 or above 0");
       case Layout::tiled:
-        return require(bits == 4 && (small_power || size == 256), "4 bits with group_size 32, 64, 128 or 256");
+        return require(bits == 4 && (small_power || size == 256),
+                       "4 bits with group_size 32, 64, 128 or 256");
       case Layout::marlin:
-        return require((bits == 4 || bits == 8) && (small_power || size == -1), "4 or 8 bits with group_size 32, 64, 128 or -1");
+        return require((bits == 4 || bits == 8) && (small_power || size == -1),
+                       "4 or 8 bits with group_size 32, 64, 128 or -1");
       case Layout::int8:
         return require(bits == 8 && size == -1, "8 bits with group_size -1");
     }
@@ -169,9 +180,10 @@ class Call {
       fail(std::string(name) + " must be " + show(type) + ", not " + show(tensor.scalar_type()));
     const auto sizes = tensor.sizes();
     if (!std::equal(sizes.begin(), sizes.end(), shape.begin(), shape.end()))
-      fail(std::string(name) + " has shape " + show(sizes) + ", but x of shape " + show(x_.sizes()) +
-           " and this n, bits and group_size need " + show(shape));
-    if (!tensor.is_contiguous()) fail(std::string(name) + " must be contiguous, but has strides " + show(tensor.strides()));
+      fail(std::string(name) + " has shape " + show(sizes) + ", but x of shape " +
+           show(x_.sizes()) + " and this n, bits and group_size need " + show(shape));
+    if (!tensor.is_contiguous())
+      fail(std::string(name) + " must be contiguous, but has strides " + show(tensor.strides()));
     const void* pointer = tensor.const_data_ptr();
     if (!pointer && tensor.numel()) fail(std::string(name) + " has no storage");
     return pointer;
@@ -184,11 +196,13 @@ class Call {
     int64_t *sizes = numbers.data(), *strides = sizes + axes;
     std::copy(leading.begin(), leading.end(), sizes);
     sizes[axes - 1] = width_;
-    for (int64_t i = axes - 1; i > 0; --i) strides[i - 1] = strides[i] * std::max<int64_t>(sizes[i], 1);
+    for (int64_t i = axes - 1; i > 0; --i)
+      strides[i - 1] = strides[i] * std::max<int64_t>(sizes[i], 1);
     int32_t dtype;
     AtenTensorHandle handle;
     TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(x_.get(), &dtype));
-    TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(axes, sizes, strides, dtype, aoti_torch_device_type_cpu(), 0, &handle));
+    TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(axes, sizes, strides, dtype,
+                                                    aoti_torch_device_type_cpu(), 0, &handle));
     return Tensor(handle);
   }
 
@@ -200,26 +214,30 @@ class Call {
 };
 
 template <Layout layout>
-Tensor layout_linear(const Tensor& x, const Tensor& codes, const Tensor& scales, const MaybeTensor& zeros,
-                     const MaybeTensor& bias, const MaybeTensor& input_grid, int64_t n, int64_t bits,
-                     int64_t group_size, bool int8_inputs) {
+Tensor layout_linear(const Tensor& x, const Tensor& codes, const Tensor& scales,
+                     const MaybeTensor& zeros, const MaybeTensor& bias,
+                     const MaybeTensor& input_grid, int64_t n, int64_t bits, int64_t group_size,
+                     bool int8_inputs) {
   Call call(layout, x, bits, group_size, int8_inputs);
   if (input_grid) call.set_input_grid(*input_grid);
   call.add_weight(codes, scales, zeros, bias, n);
   return call.run();
 }
 
-Tensor merged_blocked_linear(const Tensor& x,
-    const Tensor& codes0, const Tensor& scales0, const MaybeTensor& zeros0, const MaybeTensor& bias0, int64_t n0,
-    const Tensor& codes1, const Tensor& scales1, const MaybeTensor& zeros1, const MaybeTensor& bias1, int64_t n1,
-    const MaybeTensor& codes2, const MaybeTensor& scales2, const MaybeTensor& zeros2, const MaybeTensor& bias2, int64_t n2,
-    int64_t bits, int64_t group_size, bool int8_inputs) {
+Tensor merged_blocked_linear(const Tensor& x, const Tensor& codes0, const Tensor& scales0,
+                             const MaybeTensor& zeros0, const MaybeTensor& bias0, int64_t n0,
+                             const Tensor& codes1, const Tensor& scales1, const MaybeTensor& zeros1,
+                             const MaybeTensor& bias1, int64_t n1, const MaybeTensor& codes2,
+                             const MaybeTensor& scales2, const MaybeTensor& zeros2,
+                             const MaybeTensor& bias2, int64_t n2, int64_t bits, int64_t group_size,
+                             bool int8_inputs) {
   Call call(Layout::blocked, x, bits, group_size, int8_inputs);
   call.add_weight(codes0, scales0, zeros0, bias0, n0);
   call.add_weight(codes1, scales1, zeros1, bias1, n1);
   if (codes2 && scales2) call.add_weight(*codes2, *scales2, zeros2, bias2, n2);
   else if (codes2 || scales2 || zeros2 || bias2 || n2)
-    throw std::runtime_error("qsubclass::merged_blocked_linear: a third weight needs both codes2 and scales2");
+    throw std::runtime_error(
+        "qsubclass::merged_blocked_linear: a third weight needs both codes2 and scales2");
   return call.run();
 }
 

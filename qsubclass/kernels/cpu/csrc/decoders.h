@@ -12,16 +12,19 @@ namespace qsubclass {
 typedef uint32_t Four __attribute__((vector_size(16)));
 using Order = std::array<uint8_t, kStep>;
 
-// The outputs [first, first + count) of a weight, and where their panel goes.
-struct Source {
-  const Problem& problem;
-  const Weight& weight;
-  const Geometry& shape;
-  int64_t first, count;
+struct PanelBuffers {
   uint32_t* codes;
   char* scales;
   uint8_t* zeros;
   uint32_t* spare;  // k / 4 + 8 lines
+};
+
+// The outputs [first, first + count) of a weight, and where their panel goes.
+struct Source : PanelBuffers {
+  const Problem& problem;
+  const Weight& weight;
+  const Geometry& shape;
+  int64_t first, count;
 
   int64_t blocks() const { return ceil_div(count, kBlock); }
   // Outputs past the end repeat the last, so that no decoder reads outside its arrays.
@@ -50,7 +53,7 @@ QS_INLINE void transpose(Four (&v)[4]) {
 
 // Loads four words from each of four places `stride` words apart; v[i] gets the word i of each.
 QS_INLINE void load_transposed(const uint32_t* from, int64_t stride, Four (&v)[4]) {
-  QS_UNROLL for (int i = 0; i < 4; ++i) v[i] = load<Four>(from + i * stride);
+  QS_UNROLLED (int i = 0; i < 4; ++i) v[i] = load<Four>(from + i * stride);
   transpose(v);
 }
 
@@ -62,7 +65,7 @@ void gather(const Source& source, T* to, Value value) {
     int64_t outputs[kBlock];
     for (int i = 0; i < kBlock; ++i) outputs[i] = source.output(column + i);
     for (int64_t group = 0; group < groups; ++group, to += kBlock)
-      QS_UNROLL for (int i = 0; i < kBlock; ++i) to[i] = value(group, outputs[i]);
+      QS_UNROLLED (int i = 0; i < kBlock; ++i) to[i] = value(group, outputs[i]);
   }
 }
 
@@ -82,14 +85,15 @@ inline void interleave_rows(const Source& source, int64_t column, int64_t row_by
   for (int lane = 0; lane < kBlock; lane += 4) {
     const char* rows[4];
     for (int i = 0; i < 4; ++i)
-      rows[i] = static_cast<const char*>(source.weight.codes) + source.output(column + lane + i) * row_bytes;
+      rows[i] = static_cast<const char*>(source.weight.codes) +
+                source.output(column + lane + i) * row_bytes;
     Four v[4];
     int64_t word = 0;
     for (; 4 * word + 16 <= row_bytes; word += 4) {
       prefetch(rows[0], 8 * row_bytes + 16 * word);  // the four rows after next, front to back
-      QS_UNROLL for (int i = 0; i < 4; ++i) v[i] = load<Four>(rows[i] + 4 * word) ^ flip;
+      QS_UNROLLED (int i = 0; i < 4; ++i) v[i] = load<Four>(rows[i] + 4 * word) ^ flip;
       transpose(v);
-      QS_UNROLL for (int i = 0; i < 4; ++i) store(lines + (word + i) * kBlock + lane, v[i]);
+      QS_UNROLLED (int i = 0; i < 4; ++i) store(lines + (word + i) * kBlock + lane, v[i]);
     }
     for (; word < count; ++word)
       for (int i = 0; i < 4; ++i) {
@@ -108,15 +112,20 @@ inline Panel decode_blocked(const Source& source) {
   return {static_cast<const uint32_t*>(weight.codes) + source.first * source.shape.steps * bits,
           static_cast<const char*>(weight.scales) + grid * size_of(weight.scale_dtype),
           weight.zeros ? static_cast<const uint8_t*>(weight.zeros) + grid : nullptr,
-          weight.scale_dtype, 1 << (bits - 1), source.blocks()};
+          weight.scale_dtype,
+          1 << (bits - 1),
+          source.blocks()};
 }
 
 // Scales and zeros stored [n, groups].
 inline Panel row_major_grid(const Source& source, uint8_t flip) {
-  const auto index = [groups = source.shape.groups](int64_t group, int64_t n) { return n * groups + group; };
+  const auto index = [groups = source.shape.groups](int64_t group, int64_t n) {
+    return n * groups + group;
+  };
   gather_scales(source, index);
   if (const auto* zeros = static_cast<const uint8_t*>(source.weight.zeros))
-    gather(source, source.zeros, [=](int64_t group, int64_t n) { return zeros[index(group, n)] ^ flip; });
+    gather(source, source.zeros,
+           [=](int64_t group, int64_t n) { return zeros[index(group, n)] ^ flip; });
   return source.panel(1 << (source.problem.bits - 1));
 }
 
@@ -153,10 +162,11 @@ Panel decode_plain_fields(const Source& source) {
         uint64_t bit = group * shape.group_size * bits;
         for (int64_t k = 0; k < round_up(length, kStep); k += kPerWord, to += kBlock) {
           Words word = {};
-          QS_UNROLL for (int i = 0; i < kPerWord; ++i, bit += bits) {
+          QS_UNROLLED (int i = 0; i < kPerWord; ++i, bit += bits) {
             if (k + i >= length) break;
             Words code = load<Words>(from + bit / 32 * kBlock) >> int(bit % 32);
-            if (bit % 32 + bits > 32) code |= load<Words>(from + (bit / 32 + 1) * kBlock) << int(32 - bit % 32);
+            if (bit % 32 + bits > 32)
+              code |= load<Words>(from + (bit / 32 + 1) * kBlock) << int(32 - bit % 32);
             word |= (code & ((1u << bits) - 1)) << (i % 4 * 8 + i / 4 * PanelBits);
           }
           store(to, word);
@@ -173,23 +183,26 @@ Panel decode_tiled(const Source& source) {
   const int64_t padded_n = round_up(source.weight.n, 8), steps = source.shape.steps;
   const int64_t tile_words = source.problem.padded_k;
   for (int64_t column = 0; column < source.blocks() * kBlock; column += 8) {
-    const uint32_t* from = static_cast<const uint32_t*>(source.weight.codes) + source.output(column) / 8 * tile_words;
+    const uint32_t* from =
+        static_cast<const uint32_t*>(source.weight.codes) + source.output(column) / 8 * tile_words;
     uint32_t* to = source.lines(column, 4);
     for (int64_t step = 0; step < steps; step += Steps, from += 32 * Steps)
-      QS_UNROLL for (int piece = 0; piece < 2 * Steps; ++piece) {
+      QS_UNROLLED (int piece = 0; piece < 2 * Steps; ++piece) {
         const int half = piece % 2, word = piece / 2 * 4;
         prefetch(from, 2048 + piece * kLineBytes);
         Four v[4];
         load_transposed(from + half * 16 * Steps + word, 4 * Steps, v);
-        QS_UNROLL for (int i = 0; i < 4; ++i) {
+        QS_UNROLLED (int i = 0; i < 4; ++i) {
           const int64_t its_step = step + (word + i) % Steps;
-          if (its_step < steps) store(to + (its_step * 4 + (word + i) / Steps) * kBlock + 4 * half, v[i]);
+          if (its_step < steps)
+            store(to + (its_step * 4 + (word + i) / Steps) * kBlock + 4 * half, v[i]);
         }
       }
   }
   gather_scales(source, [=](int64_t group, int64_t n) { return 2 * (group * padded_n + n); });
   if (const auto* zeros = static_cast<const uint8_t*>(source.weight.zeros))
-    gather(source, source.zeros, [=](int64_t group, int64_t n) { return zeros[group * padded_n + n]; });
+    gather(source, source.zeros,
+           [=](int64_t group, int64_t n) { return zeros[group * padded_n + n]; });
   return source.panel(8);
 }
 
@@ -203,18 +216,19 @@ template <int Bits>
 Panel decode_marlin(const Source& source) {
   const int64_t padded_n = round_up(source.weight.n, kPanel), row_words = padded_n * Bits / 2;
   const int64_t rows = 2 * source.shape.steps, block_words = source.shape.steps * Bits * kBlock;
-  const uint32_t* codes = static_cast<const uint32_t*>(source.weight.codes) + source.first * Bits / 2;
+  const uint32_t* codes =
+      static_cast<const uint32_t*>(source.weight.codes) + source.first * Bits / 2;
   uint32_t* to = source.codes;
   for (int64_t row = 0; row < rows; ++row, to += Bits / 2 * kBlock) {
     const uint32_t* tile = codes + row * row_words;
-    QS_UNROLL for (int i = 0; i < 2 * Bits; ++i) prefetch(tile, 6 * 4 * row_words + i * kLineBytes);
+    QS_UNROLLED (int i = 0; i < 2 * Bits; ++i) prefetch(tile, 6 * 4 * row_words + i * kLineBytes);
     for (int lane = 0; lane < 8; lane += 4)
-      QS_UNROLL for (int line = 0; line < Bits / 2; ++line) {
+      QS_UNROLLED (int line = 0; line < Bits / 2; ++line) {
         Four a[4], b[4];
         load_transposed(tile + lane * 4 * Bits + 8 * line, 4 * Bits, a);
         load_transposed(tile + lane * 4 * Bits + 8 * line + 4, 4 * Bits, b);
         uint32_t* at = to + line * kBlock + lane;
-        QS_UNROLL for (int i = 0; i < 4; ++i) {
+        QS_UNROLLED (int i = 0; i < 4; ++i) {
           if constexpr (Bits == 4) {
             store(at + i * block_words, (a[i] & 0x00ff00ffu) | (b[i] << 8 & 0xff00ff00u));
             store(at + i * block_words + 8, (a[i] >> 8 & 0x00ff00ffu) | (b[i] & 0xff00ff00u));
@@ -225,8 +239,11 @@ Panel decode_marlin(const Source& source) {
         }
       }
   }
-  if (source.problem.single_group) gather_scales(source, [](int64_t, int64_t n) { return single_order(n); });
-  else gather_scales(source, [=](int64_t group, int64_t n) { return group * padded_n + grouped_order(n); });
+  if (source.problem.single_group)
+    gather_scales(source, [](int64_t, int64_t n) { return single_order(n); });
+  else
+    gather_scales(source,
+                  [=](int64_t group, int64_t n) { return group * padded_n + grouped_order(n); });
   if (const auto* zeros = static_cast<const uint32_t*>(source.weight.zeros))
     gather(source, source.zeros, [=](int64_t group, int64_t n) {
       const uint64_t j = grouped_order(n);
@@ -253,7 +270,9 @@ inline Decoder choose_decoder(const Problem& problem, const Geometry& shape) {
       return {decode_int8, 8, false, {}};
     case Layout::tiled: {
       const int tiles = problem.inner_k_tiles;
-      const auto decode = tiles == 2 ? decode_tiled<1> : tiles == 4 ? decode_tiled<2> : decode_tiled<4>;
+      const auto decode = tiles == 2   ? decode_tiled<1>
+                          : tiles == 4 ? decode_tiled<2>
+                                       : decode_tiled<4>;
       return reordering(decode, 4, [](int line, int byte, int field) {
         return 2 * line + 16 * (byte % 2) + byte / 2 + 8 * field;
       });

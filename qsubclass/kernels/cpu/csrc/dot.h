@@ -2,8 +2,9 @@
 //
 //   sums = Dot::add(sums, Dot::codes(a), Dot::inputs(b))   adds sum((a - kShift) * b)
 //
-// `codes` and `inputs` do whatever can be shared by a row or a column of the register tile.
+// `inputs` loads a vector of them; `broadcast<Uses>` puts the same four in every lane.
 // A kNarrow product sums in 16-bit lanes: start it at 0 and `widen` it after at most 8 adds.
+// A kSplit product reads a step's 32 inputs as 16-bit values: the even ones, then the odd ones.
 #pragma once
 
 #include "simd.h"
@@ -11,20 +12,44 @@
 namespace qsubclass {
 
 struct PlainDot {
-  static constexpr bool kNarrow = false;
+  static constexpr bool kNarrow = false, kSplit = false;
   static constexpr int kShift = 0;
   static QS_INLINE Words codes(Words bytes) { return bytes; }
-  static QS_INLINE Words inputs(Words bytes) { return bytes; }
+  static QS_INLINE Words inputs(const char* x) { return load<Words>(x); }
+  template <int Uses>
+  static QS_INLINE Words broadcast(const char* x) {
+    return splat(load<uint32_t>(x));
+  }
   static QS_INLINE Words widen(Words sums) { return sums; }
 };
 
+// With the intrinsic for vpdpbusd, GCC copies every accumulator and spills a full tile.
 #if defined(QS_AVX512)
 
 template <int Bits>
 struct Dot : PlainDot {
+  // For a single use, the instruction's own broadcast saves a load.
+  template <int Uses>
+  static QS_INLINE auto broadcast(const char* x) {
+    if constexpr (Uses == 1) return reinterpret_cast<const uint32_t*>(x);
+    else return PlainDot::broadcast<Uses>(x);
+  }
+  static QS_INLINE Words add(Words sums, Words codes, const uint32_t* inputs) {
+    asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(codes), "m"(*inputs));
+    return sums;
+  }
   static QS_INLINE Words add(Words sums, Words codes, Words inputs) {
-    // With the intrinsic, GCC copies every accumulator and spills a full tile.
     asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(inputs));
+    return sums;
+  }
+};
+
+#elif defined(QS_AVX_VNNI)
+
+template <int Bits>
+struct Dot : PlainDot {
+  static QS_INLINE Words add(Words sums, Words codes, Words inputs) {
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(codes), "x"(inputs));
     return sums;
   }
 };
@@ -42,9 +67,6 @@ struct Dot : PlainDot {
 
 #else
 
-typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
-typedef uint16_t UnsignedShorts __attribute__((vector_size(4 * kLanes)));
-
 // Stops the compiler from regrouping a chain of sums, which costs more registers than exist.
 QS_INLINE Words pinned(Words sums) {
 #if defined(__x86_64__)
@@ -57,6 +79,8 @@ QS_INLINE Words pinned(Words sums) {
 QS_INLINE Words multiply_pairs(Shorts a, Shorts b) {
 #if defined(QS_AVX2)
   return (Words)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#elif defined(__SSE2__)
+  return (Words)_mm_madd_epi16((__m128i)a, (__m128i)b);  // every x86-64 CPU has it
 #else
   const Words products = (Words)(a * b);  // a byte times a byte fits
   return (Words)(((Ints)(products << 16) >> 16) + ((Ints)products >> 16));
@@ -65,14 +89,17 @@ QS_INLINE Words multiply_pairs(Shorts a, Shorts b) {
 
 // Widens both sides to 16 bits, so that no value saturates.
 struct WideDot : PlainDot {
+  static constexpr bool kSplit = true;
   struct Split {
     Shorts even, odd;
   };
   static QS_INLINE Split codes(Words bytes) {
     return {(Shorts)((UnsignedShorts)bytes & 0xff), (Shorts)((UnsignedShorts)bytes >> 8)};
   }
-  static QS_INLINE Split inputs(Words bytes) {
-    return {(Shorts)((UnsignedShorts)bytes << 8) >> 8, (Shorts)bytes >> 8};
+  static QS_INLINE Split inputs(const char* x) { return {load<Shorts>(x), load<Shorts>(x + 32)}; }
+  template <int Uses>
+  static QS_INLINE Split broadcast(const char* x) {
+    return {(Shorts)splat(load<uint32_t>(x)), (Shorts)splat(load<uint32_t>(x + 32))};
   }
   static QS_INLINE Words add(Words sums, Split codes, Split inputs) {
     sums = pinned(sums + multiply_pairs(codes.even, inputs.even));

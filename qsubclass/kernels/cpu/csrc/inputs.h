@@ -1,6 +1,7 @@
 // Brings rows of x into the order and number format that the register tiles read.
 #pragma once
 
+#include <array>
 #include <cmath>
 
 #include "panel.h"
@@ -8,13 +9,15 @@
 namespace qsubclass {
 
 enum class Format {
-  floats,        // float32
-  digits,        // 24-bit fixed point a group, as three int8 rows whose results are summed
-  dynamic_int8,  // one scale a group
-  static_int8,   // on a given grid
+  floats,  // float32
+  digits,  // 24-bit fixed point a group, as three int8 rows whose results are summed
+  int8,    // rounded: on a given grid, or with one scale a group
 };
 
 constexpr int kDigits = 3;
+// One outlier sets the unit for its whole group of g values. Their rounding errors then add up to
+// at most 2^-22 * sqrt(g / 12) of its size, which is under 1e-5 up to here.
+constexpr int64_t kMaxDigitGroup = 1 << 14;
 
 // What the integer tiles know of one group of one int8 row.
 struct GroupSummary {
@@ -23,54 +26,68 @@ struct GroupSummary {
   uint32_t start;  // offset * sum: a dot product that starts here has its codes centered
 };
 
-// Rows are dealt to tiles of `height` (the last may be lower), each [steps, its height, 32].
-// Summaries are [groups, its height] a tile.
+// Rows are dealt to tiles of `height` (the last may be lower). A tile's values are
+// [steps, its height, step_bytes], and its summaries [groups, its height].
 struct Inputs {
-  Format format;
   int64_t rows;  // counting each digit
   int height;
-  int offset;  // see GroupSummary::start
+  int step_bytes;  // 32 for int8, 64 for a kSplit dot product, 128 for floats
+  int offset;      // see GroupSummary::start
   char* values;
   GroupSummary* summaries;
 
-  int64_t tiles() const { return ceil_div(rows, height); }
   int height_from(int64_t first_row) const { return std::min<int64_t>(height, rows - first_row); }
+  const char* tile(const Geometry& shape, int64_t first_row) const {
+    return values + first_row * shape.steps * step_bytes;
+  }
 };
 
 // Where one row's steps and groups go.
-template <class T>
 struct RowSlot {
-  T* values;
+  char* values;
   GroupSummary* summaries;
   int64_t height;
-  int offset;
+  int step_bytes, offset;
 
-  RowSlot(const Inputs& inputs, const Geometry& shape, int64_t row) : offset(inputs.offset) {
+  RowSlot(const Inputs& inputs, const Geometry& shape, int64_t row)
+      : step_bytes(inputs.step_bytes), offset(inputs.offset) {
     const int64_t within = row % inputs.height, first = row - within;
-    values = reinterpret_cast<T*>(inputs.values) + (first * shape.steps + within) * kStep;
+    values = inputs.values + (first * shape.steps + within) * step_bytes;
     summaries = inputs.summaries + first * shape.groups + within;
     height = inputs.height_from(first);
   }
 
-  T* at(uint64_t k) const { return values + k / kStep * height * kStep + k % kStep; }
+  char* at(uint64_t k) const { return values + k / kStep * height * step_bytes + k % kStep; }
+
   void summarize(int64_t group, float scale, Ints sums) const {
     const uint32_t sum = lane_sum((Words)sums);
     summaries[group * height] = {scale, float(int32_t(sum)), sum * offset};
   }
+
+  // Once the row's int8 values are written, widens them for a kSplit dot product.
+  void split_if_wanted(const Geometry& shape) const {
+    if constexpr (sizeof(Shorts) <= kStep)
+      for (int64_t k = 0; step_bytes == 2 * kStep && k < shape.steps * kStep; k += sizeof(Shorts)) {
+        const Shorts pairs = load<Shorts>(at(k));
+        store(at(k), (Shorts)((UnsignedShorts)pairs << 8) >> 8);
+        store(at(k) + kStep, pairs >> 8);
+      }
+  }
 };
 
 // Writes a row as steps * 32 floats, zero in the gaps. Position i of a step takes its k = order[i].
-inline void read_row(const char* x, Dtype dtype, const Geometry& shape, const uint8_t* order,
-                     float* row) {
+inline void read_row(const char* x, Dtype dtype, Geometry shape, const uint8_t* order, float* row) {
   const bool gaps = shape.has_gaps();
   for (int64_t run = 0; run < (gaps ? shape.groups : 1); ++run) {
     const int64_t length = gaps ? shape.length(run) : shape.k;
     const char* from = x + run * shape.group_size * size_of(dtype);
     float* to = row + run * shape.group_steps * kStep;
     int64_t k = 0;
-    for (; k + kLanes <= length; k += kLanes) store(to + k, load_floats(from + k * size_of(dtype), dtype));
+    for (; k + kLanes <= length; k += kLanes)
+      store(to + k, load_floats(from + k * size_of(dtype), dtype));
     for (; k < round_up(length, kStep); k += kLanes)
-      store(to + k, k < length ? load_some(from + k * size_of(dtype), dtype, length - k) : Floats{});
+      store(to + k,
+            k < length ? load_some(from + k * size_of(dtype), dtype, length - k) : Floats{});
   }
   for (int64_t step = 0; order && step < shape.steps; ++step) {
     float natural[kStep];
@@ -87,17 +104,17 @@ QS_INLINE float largest(const float* row, int64_t begin, int64_t end) {
   return bits < 0x7f800000 ? load<float>(&bits) : NAN;
 }
 
-inline void write_floats(const float* row, const Geometry& shape, const RowSlot<float>& slot) {
+inline void write_floats(const float* row, const Geometry& shape, const RowSlot& slot) {
   for (int64_t k = 0; k < shape.steps * kStep; k += kStep)
     std::memcpy(slot.at(k), row + k, kStep * sizeof(float));
 }
 
 // xq = clamp(round(x / scale + zero), -128, 127), on `grid` or else with scale = max|x| / 127.5.
-inline void write_int8(const float* row, const Geometry& shape, const float* grid,
-                       const RowSlot<int8_t>& slot) {
+inline void write_int8(const float* row, Geometry shape, const float* grid, RowSlot slot) {
   // Scales first, in a loop of their own: a group's maximum and division are a long chain.
   for (int64_t group = 0; group < shape.groups; ++group) {
-    const float top = largest(row, group * shape.group_steps * kStep, shape.end_step(group) * kStep);
+    const float top =
+        largest(row, group * shape.group_steps * kStep, shape.end_step(group) * kStep);
     slot.summaries[group * slot.height].scale = grid && top == top ? grid[0] : top / 127.5f;
   }
   const float zero = grid ? grid[1] : 0;
@@ -115,23 +132,24 @@ inline void write_int8(const float* row, const Geometry& shape, const float* gri
     }
     slot.summarize(group, scale, sums);
   }
+  slot.split_if_wanted(shape);
 }
 
 // x = unit * (d0 + 256 d1 + 65536 d2) with int8 digits, to within unit / 2. The unit is the least
 // power of two that lets the group's largest value fit: one or two of its float32 ulps.
-inline void write_digits(const float* row, const Geometry& shape,
-                         const RowSlot<int8_t> (&slots)[kDigits]) {
+inline void write_digits(const float* row, Geometry shape, std::array<RowSlot, kDigits> slots) {
   for (int64_t group = 0; group < shape.groups; ++group) {
     const int64_t begin = group * shape.group_steps * kStep, end = shape.end_step(group) * kStep;
     const float top = largest(row, begin, end);
-    // Adding 2^-7 to the significand keeps the top digit under 128 after carries.
-    const int32_t exponent = std::max((load<int32_t>(&top) + 0x10000) >> 23, 23) - 22;
+    // Adding 2^-6 to the significand keeps the top digit under 128 after carries.
+    const int32_t exponent = std::max((load<int32_t>(&top) + 0x20000) >> 23, 23) - 22;
     const int32_t unit_bits = exponent << 23, inverse_bits = (254 - exponent) << 23;
     const bool finite = top == top;
     Ints sums[kDigits] = {};
     for (int64_t k = begin; k < end; k += kLanes) {
-      Ints rest = finite ? round_to_ints(load<Floats>(row + k) * load<float>(&inverse_bits)) : Ints{};
-      QS_UNROLL for (int d = 0; d < kDigits; ++d) {
+      Ints rest =
+          finite ? round_to_ints(load<Floats>(row + k) * load<float>(&inverse_bits)) : Ints{};
+      QS_UNROLLED (int d = 0; d < kDigits; ++d) {
         const Ints digit = (Ints)((Words)rest << 24) >> 24;
         store_int8(slots[d].at(k), digit);
         sums[d] += digit;
@@ -139,9 +157,10 @@ inline void write_digits(const float* row, const Geometry& shape,
       }
     }
     const float unit = finite ? load<float>(&unit_bits) : NAN;
-    QS_UNROLL for (int d = 0; d < kDigits; ++d)
+    QS_UNROLLED (int d = 0; d < kDigits; ++d)
       slots[d].summarize(group, unit * (1 << 8 * d), sums[d]);
   }
+  for (const RowSlot& slot : slots) slot.split_if_wanted(shape);
 }
 
 }  // namespace qsubclass

@@ -12,7 +12,7 @@
 
 namespace qsubclass {
 
-constexpr int kBlock = 16, kPanel = 64, kStep = 32, kQuads = 8, kLineBytes = 64;
+constexpr int kBlock = 16, kPanel = 64, kStep = 32, kQuads = 8;
 
 // How k is cut into groups and steps. Every group starts a new step.
 struct Geometry {
@@ -67,7 +67,8 @@ template <int Bits>
 QS_INLINE Words quad(const uint32_t* step, int index) {
   if constexpr (Bits == 3) {
     const Words top = load<Words>(step + 2 * kBlock);
-    return quad<2>(step, index) | ((index < 2 ? top << (2 - index) : top >> (index - 2)) & 0x04040404u);
+    return quad<2>(step, index) |
+           ((index < 2 ? top << (2 - index) : top >> (index - 2)) & 0x04040404u);
   } else {
     constexpr int kFields = 8 / Bits;
     constexpr uint32_t kMask = ((1u << Bits) - 1) * 0x01010101u;

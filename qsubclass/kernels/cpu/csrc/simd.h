@@ -8,14 +8,20 @@
 
 #include "linear.h"
 
+#if defined(QS_AVX_VNNI)
+#define QS_AVX2  // but for its dot product
+#endif
+
 #if defined(QS_AVX512) || defined(QS_AVX2)
 #include <immintrin.h>
 #elif defined(QS_NEON)
 #include <arm_neon.h>
+#elif defined(__SSE2__)
+#include <emmintrin.h>
 #endif
 
 #define QS_INLINE inline __attribute__((always_inline))
-#define QS_UNROLL _Pragma("GCC unroll 16")
+#define QS_UNROLLED _Pragma("GCC unroll 16") for  // so that arrays of vectors become registers
 #ifdef __clang__
 #define QS_SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
@@ -29,6 +35,8 @@ namespace qsubclass {
 // 32-bit lanes in a vector, and the register tile: input rows by vectors of outputs.
 #if defined(QS_AVX512)
 constexpr int kLanes = 16, kTileVectors = 4, kFloatRows = 6, kIntegerRows = 6;
+#elif defined(QS_AVX_VNNI)
+constexpr int kLanes = 8, kTileVectors = 2, kFloatRows = 6, kIntegerRows = 5;
 #elif defined(QS_AVX2)
 constexpr int kLanes = 8, kTileVectors = 2, kFloatRows = 6, kIntegerRows = 4;
 #elif defined(QS_NEON)
@@ -37,9 +45,13 @@ constexpr int kLanes = 4, kTileVectors = 4, kFloatRows = 5, kIntegerRows = 5;
 constexpr int kLanes = 4, kTileVectors = 4, kFloatRows = 2, kIntegerRows = 2;
 #endif
 
+constexpr int kLineBytes = 64;
+
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));  // sums wrap, by design
+typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
+typedef uint16_t UnsignedShorts __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
 typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
 
@@ -59,6 +71,20 @@ QS_INLINE void store(void* to, T value) {
 QS_INLINE void prefetch(const void* base, int64_t bytes) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes));
 }
+
+// Walks through memory, `stride` bytes a call.
+class Prefetcher {
+ public:
+  Prefetcher(const void* base, int64_t bytes, int64_t stride)
+      : at_(reinterpret_cast<uintptr_t>(base) + bytes), stride_(stride) {}
+  QS_INLINE void advance() {
+    __builtin_prefetch(reinterpret_cast<const void*>(at_));
+    at_ += stride_;
+  }
+
+ private:
+  uintptr_t at_, stride_;
+};
 
 QS_INLINE Floats splat(float value) { return value - Floats{}; }
 QS_INLINE Words splat(uint32_t value) { return value + Words{}; }
@@ -116,8 +142,8 @@ QS_INLINE Words load_uint16(const void* p) {
 }
 QS_INLINE Floats load_float16(const void* p) { return _mm256_cvtph_ps(load<__m128i>(p)); }
 QS_INLINE void store_int8(void* p, Ints v) {
-  const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)v),
-                                         _mm256_extracti128_si256((__m256i)v, 1));
+  const __m128i shorts =
+      _mm_packs_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1));
   store(p, _mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
 }
 QS_INLINE void store_float16(void* p, Floats v) { store(p, _mm256_cvtps_ph(v, 0)); }
@@ -171,14 +197,14 @@ QS_INLINE void store_floats(void* to, Dtype dtype, Floats value) {
 }
 
 // The same for the first `count` lanes, touching no memory beyond them; other lanes load as 0.
-inline Floats load_some(const void* from, Dtype dtype, int64_t count) {
+QS_INLINE Floats load_some(const void* from, Dtype dtype, int64_t count) {
   if (count >= kLanes) return load_floats(from, dtype);
   char buffer[sizeof(Floats)] = {};
   std::memcpy(buffer, from, count * size_of(dtype));
   return load_floats(buffer, dtype);
 }
 
-inline void store_some(void* to, Dtype dtype, int64_t count, Floats value) {
+QS_INLINE void store_some(void* to, Dtype dtype, int64_t count, Floats value) {
   if (count >= kLanes) return store_floats(to, dtype, value);
   char buffer[sizeof(Floats)];
   store_floats(buffer, dtype, value);

@@ -1,0 +1,231 @@
+"""Times the CPU kernels beside float32 `mm` and onnxruntime's MatMulNBits, in one run.
+
+    python benchmarks/kernels.py [--shapes 4096x4096 960x2560] [--rows 1 16] [--dtype bfloat16]
+
+Every engine cycles through more weights than the cache holds, as a model does. Engines take turns
+in short rounds, so drift hits all alike, and each figure is the median round. Our times include
+the Python call; onnxruntime's do not, since it runs all its weights as one graph.
+"""
+
+import argparse
+import itertools
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import onnx
+import onnxruntime
+import torch
+from torch import Tensor
+
+from qsubclass.affine import Affine, round_activations, round_to_nearest
+from qsubclass.kernels import cpu
+from qsubclass.layouts.base import Layout
+from qsubclass.layouts.cpu_blocked import CpuBlockedLayout
+from qsubclass.layouts.int8 import Int8PerChannelLayout
+from qsubclass.layouts.marlin import MarlinLayout
+from qsubclass.layouts.plain import PlainLayout
+from qsubclass.layouts.tiled import TensorCoreTiledLayout
+
+GROUP = 64
+# N x K: a square layer, Llama-3.2-1B's down_proj, and SmolLM2-360M's up_proj and down_proj.
+SHAPES = ["4096x4096", "2048x8192", "2560x960", "960x2560"]
+MM, ORT_EXACT, ORT_INT8 = "float32 mm", "onnxruntime level 1", "onnxruntime level 4"
+
+KERNELS = {  # layout, bits, group size, int8 inputs
+    "int4": (CpuBlockedLayout(), 4, GROUP, False),
+    "int4, int8 inputs": (CpuBlockedLayout(), 4, GROUP, True),
+    "int3": (CpuBlockedLayout(), 3, GROUP, False),
+    "int2": (CpuBlockedLayout(), 2, GROUP, False),
+    "int4 plain": (PlainLayout(), 4, GROUP, False),
+    "int4 tiled": (TensorCoreTiledLayout(), 4, GROUP, False),
+    "int4 Marlin": (MarlinLayout(), 4, GROUP, False),
+    "int8": (Int8PerChannelLayout(), 8, -1, False),
+    "W8A8": (Int8PerChannelLayout(), 8, -1, True),
+}
+TARGETS = {  # the least speed-up wanted, by rows
+    ("int4", MM): {1: 4.0, 16: 1.0, 256: 1.0},
+    ("int4", ORT_EXACT): {1: 2.5, 16: 1.3, 256: 1.0},
+    ("int4, int8 inputs", ORT_INT8): {1: 1.3, 16: 1.5, 256: 1.5},
+    ("int4 tiled", MM): {1: 1.5},
+    ("int4 Marlin", MM): {1: 1.5},
+    ("int8", MM): {1: 3.0},
+    ("W8A8", MM): {256: 1.5},
+}
+
+
+@dataclass
+class Engine:
+    """`run(x)` makes `calls` products, each with the next weight, and returns the last."""
+
+    run: Callable[[Tensor], Tensor]
+    calls: int
+    weight_bytes: int
+    reference: Callable[[Tensor], Tensor]
+
+
+def reference(affine: Affine, int8_inputs: bool = False) -> Callable[[Tensor], Tensor]:
+    def product(x: Tensor) -> Tensor:
+        inputs = round_activations(x, affine.group_size) if int8_inputs else x
+        return inputs.double() @ affine.dequantize(torch.float64).T
+
+    return product
+
+
+def float_engine(affine: Affine, cycle_bytes: int) -> Engine:
+    weight = affine.dequantize()
+    copies = itertools.cycle([weight.clone().T for _ in range(cycle_bytes // weight.nbytes + 1)])
+    return Engine(lambda x: torch.mm(x.float(), next(copies)), 1, weight.nbytes, reference(affine))
+
+
+def our_engine(layout: Layout, affine: Affine, int8_inputs: bool, cycle_bytes: int) -> Engine:
+    codes, scales, _ = layout.pack(affine)
+    size = codes.nbytes + scales.nbytes
+    rest = (None, None, None, len(affine.codes), affine.bits, affine.group_size, int8_inputs)
+    copies = itertools.cycle(
+        [(codes.clone(), scales.clone(), *rest) for _ in range(cycle_bytes // size + 1)]
+    )
+    op = layout.op
+    return Engine(lambda x: op(x, *next(copies)), 1, size, reference(affine, int8_inputs))
+
+
+def onnx_engine(affine: Affine, level: int, cycle_bytes: int) -> Engine:
+    n, k = affine.codes.shape
+    codes = (affine.codes[:, ::2] | affine.codes[:, 1::2] << 4).reshape(n, k // GROUP, GROUP // 2)
+    scales = affine.scales.float().flatten()
+    size = codes.nbytes + scales.nbytes
+    count = cycle_bytes // size + 1
+    options = {"K": k, "N": n, "bits": 4, "block_size": GROUP, "accuracy_level": level}
+    nodes, weights = [], []
+    for i in range(count):
+        names = ["x", f"codes{i}", f"scales{i}"]
+        nodes.append(
+            onnx.helper.make_node(
+                "MatMulNBits", names, [f"y{i}"], domain="com.microsoft", **options
+            )
+        )
+        # It would keep a single copy of equal weights, and that would stay in the cache.
+        distinct = codes.flatten().roll(i).view_as(codes), scales.roll(i)
+        for tensor, name in zip(distinct, names[1:], strict=True):
+            weights.append(onnx.numpy_helper.from_array(tensor.numpy(), name))
+    x_info = onnx.helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, ["m", k])
+    y_info = onnx.helper.make_tensor_value_info("y0", onnx.TensorProto.FLOAT, ["m", n])
+    opsets = [onnx.helper.make_opsetid("", 17), onnx.helper.make_opsetid("com.microsoft", 1)]
+    graph = onnx.helper.make_graph(nodes, "cycle", [x_info], [y_info], weights)
+    model = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=10)
+
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = torch.get_num_threads()
+    # Unoptimized, it runs every node, though only one is an output. Weights are still prepacked.
+    settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    # Its threads spin between nodes, but not into the next engine's turn.
+    settings.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(model.SerializeToString(), settings)
+
+    def run(x: Tensor) -> Tensor:
+        return torch.from_numpy(session.run(None, {"x": x.float().numpy()})[0])
+
+    return Engine(run, count, size, reference(affine))
+
+
+def seconds_per_run(run: Callable[[], object], duration: float) -> float:
+    """The median run, which leaves out the first ones, while threads wake and find their cores."""
+    time.sleep(0.02)  # lets the previous engine's threads stop spinning
+    times, end = [], time.perf_counter() + duration
+    while (start := time.perf_counter()) < end or not times:
+        run()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def measure(engines: dict[str, Engine], x: Tensor, rounds: int) -> dict[str, float]:
+    times: dict[str, list[float]] = {name: [] for name in engines}
+    for _, (name, engine) in itertools.product(range(rounds), engines.items()):
+        times[name].append(seconds_per_run(lambda e=engine: e.run(x), 0.06) / engine.calls)
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def read_bandwidth(size: int) -> float:
+    """Bytes a second of the fastest plain read that torch has."""
+    data = torch.ones(size // 4)
+    reads = (data.sum, data.amax, lambda: data.view(16, -1).sum(0), lambda: data @ data)
+    return size / min(seconds_per_run(read, 0.1) for read in reads * 3)
+
+
+def build_engines(n: int, k: int, kernels: list[str], cycle_bytes: int) -> dict[str, Engine]:
+    weight = torch.randn(n, k) / k**0.5
+    int4 = round_to_nearest(weight, 4, GROUP)
+    engines = {
+        MM: float_engine(int4, cycle_bytes),
+        ORT_EXACT: onnx_engine(int4, 1, cycle_bytes),
+        ORT_INT8: onnx_engine(int4, 4, cycle_bytes),
+    }
+    for name in kernels:
+        layout, bits, group_size, int8_inputs = KERNELS[name]
+        affine = round_to_nearest(weight, bits, group_size)
+        engines[name] = our_engine(layout, affine, int8_inputs, cycle_bytes)
+    return engines
+
+
+def report(
+    shape: str, engines: dict[str, Engine], times: dict, x: Tensor, bandwidth: float
+) -> None:
+    print(f"\n### {shape}\n")
+    print("| Kernel |", *(f"{m}-row ms |" for m in times), "GB/s | Of bandwidth | Error |")
+    print("|---" * (len(times) + 4) + "|")
+    fewest = min(times)
+    for name, engine in engines.items():
+        speed = engine.weight_bytes / times[fewest][name]
+        expected = engine.reference(x)
+        error = max(
+            (engine.run(x[:m])[: len(expected)] - expected[:m]).norm() / expected[:m].norm()
+            for m in times
+        )
+        cells = [f"{row[name] * 1e3:.3g}" for row in times.values()]
+        cells += [f"{speed / 1e9:.1f}", f"{speed / bandwidth:.0%}", f"{error:.0e}"]
+        print(f"| {name} | {' | '.join(cells)} |")
+
+    print("\n| Speed-up (target) | Over |", *(f"{m}-row |" for m in times))
+    print("|---" * (len(times) + 2) + "|")
+    for (name, peer), targets in TARGETS.items():
+        if name in engines:
+            cells = [verdict(row[peer] / row[name], targets.get(m)) for m, row in times.items()]
+            print(f"| {name} | {peer} | {' | '.join(cells)} |", flush=True)
+
+
+def verdict(ratio: float, target: float | None) -> str:
+    if target is None:
+        return f"{ratio:.2f}"
+    return f"{ratio:.2f} ({target}{'' if ratio >= target else ', missed'})"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--shapes", nargs="+", default=SHAPES, help="NxK, K a multiple of 64")
+    parser.add_argument("--rows", nargs="+", type=int, default=[1, 16, 256])
+    parser.add_argument("--kernels", nargs="+", choices=KERNELS, default=list(KERNELS))
+    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--cycle-mib", type=int, default=128, help="several times the last cache")
+    args = parser.parse_args()
+
+    if not cpu.load():
+        raise SystemExit("there are no CPU kernels to time")
+    torch.manual_seed(0)
+    bandwidth = read_bandwidth(4 * args.cycle_mib << 20)
+    print(
+        f"{cpu.loaded_path()} path, {torch.get_num_threads()} threads, {args.dtype} input, torch "
+        f"{torch.__version__}, onnxruntime {onnxruntime.__version__}. "
+        f"Memory reads at {bandwidth / 1e9:.1f} GB/s."
+    )
+    for shape in args.shapes:
+        n, k = map(int, shape.split("x"))
+        engines = build_engines(n, k, args.kernels, args.cycle_mib << 20)
+        x = torch.randn(max(args.rows), k, dtype=getattr(torch, args.dtype))
+        times = {m: measure(engines, x[:m], args.rounds) for m in args.rows}
+        report(shape, engines, times, x, bandwidth)
+
+
+if __name__ == "__main__":
+    main()

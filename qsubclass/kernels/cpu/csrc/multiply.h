@@ -1,0 +1,121 @@
+// One panel times a band of rows: the loops around the register tiles, and what they prefetch.
+#pragma once
+
+#include <type_traits>
+
+#include "tiles.h"
+
+namespace qsubclass {
+
+constexpr int kFloatSteps = 8;  // of weights dequantized at a time, to stay near L1
+// Up to this many rows wait on memory, which is read fastest as one stream: a block at a time.
+constexpr int kStreamingRows = std::min(3, kIntegerRows);
+
+// Calls body(constant) with the compile-time constant in [Low, High] that equals `value`.
+template <int Low, int High, class Body>
+QS_INLINE void with_constant(int value, const Body& body) {
+  if constexpr (Low < High)
+    if (value != Low) return with_constant<Low + 1, High>(value, body);
+  body(std::integral_constant<int, Low>{});
+}
+
+template <class Body>
+QS_INLINE void with_bits(int bits, const Body& body) {
+  if (bits == 8) body(std::integral_constant<int, 8>{});
+  else with_constant<2, 4>(bits, body);
+}
+
+// Memory to fetch while a panel is multiplied: `bytes` of it, from `offset` bytes past `base`.
+struct Upcoming {
+  const void* base;
+  int64_t offset, bytes;
+
+  Prefetcher over(int64_t calls) const {
+    return {base, offset, std::min<int64_t>(kLineBytes, ceil_div(bytes, calls))};
+  }
+};
+
+// The part of y that a band writes. Its rows lie far apart, and would each miss the cache if the
+// stores were the first to touch them.
+struct Outputs {
+  char* y;
+  int64_t stride, row_bytes;
+  int digits;
+
+  void prefetch_rows(int first, int count) const {
+    for (int m = first / digits; m < (first + count) / digits; ++m)
+      for (int64_t i = 0; i < row_bytes; i += kLineBytes) prefetch(y, m * stride + i);
+  }
+};
+
+struct Multiplication {
+  const Geometry& shape;
+  const Panel& panel;
+  int bits;
+  Upcoming upcoming;
+  Outputs outputs;
+
+  // sums[row - begin] += inputs[row] @ panel.T, for int8 rows [begin, end).
+  void add_integers(const Inputs& inputs, int64_t begin, int64_t end, float* sums) const {
+    const int64_t lines = panel.blocks * shape.steps * bits;
+    Prefetcher ahead = upcoming.over(lines * ceil_div(end - begin, inputs.height));
+    for (int64_t row = begin; row < end; row += inputs.height, sums += inputs.height * kPanel) {
+      const int height = inputs.height_from(row);
+      outputs.prefetch_rows(row - begin, height);
+      const IntegerTile tile = integer_tile_for(height, inputs.rows <= kStreamingRows);
+      for (int column = 0; column < panel.blocks * kBlock; column += tile.columns)
+        tile.run(panel, shape, column, inputs.tile(shape, row),
+                 inputs.summaries + row * shape.groups, ahead, sums + column);
+    }
+  }
+
+  // The same for float rows. `weights` has room for kFloatSteps steps of one tile's columns.
+  void add_floats(const Inputs& inputs, int64_t begin, int64_t end, float* weights,
+                  float* sums) const {
+    const int64_t tiles = ceil_div(end - begin, kFloatRows) * (kPanel / kTileColumns);
+    Prefetcher ahead = upcoming.over(tiles * shape.steps * kQuads);
+    for (int64_t step = 0; step < shape.steps; step += kFloatSteps) {
+      const int64_t steps = std::min<int64_t>(kFloatSteps, shape.steps - step);
+      for (int column = 0; column < panel.blocks * kBlock; column += kTileColumns) {
+        with_bits(bits, [&](auto width) {
+          dequantize<width()>(panel, shape, column, step, step + steps, weights);
+        });
+        for (int64_t row = begin; row < end; row += kFloatRows) {
+          const int height = inputs.height_from(row);
+          if (step + steps == shape.steps && column == 0)
+            outputs.prefetch_rows(row - begin, height);
+          const float* x =
+              reinterpret_cast<const float*>(inputs.tile(shape, row)) + step * height * kStep;
+          with_constant<1, kFloatRows>(height, [&](auto rows) {
+            float_tile<rows()>(weights, x, height * shape.steps * inputs.step_bytes, steps, ahead,
+                               sums + (row - begin) * kPanel + column);
+          });
+        }
+      }
+    }
+  }
+
+ private:
+  struct IntegerTile {
+    decltype(&integer_tile<4, 1, kTileVectors>) run;
+    int columns;
+  };
+
+  IntegerTile integer_tile_for(int height, bool streaming) const {
+    IntegerTile tile;
+    with_bits(bits, [&](auto width) {
+      using Bits = decltype(width);
+      if (streaming)
+        with_constant<1, kStreamingRows>(height, [&](auto rows) {
+          tile = {integer_tile<Bits::value, rows(), kBlock / kLanes>, kBlock};
+        });
+      else
+        with_constant<1, kIntegerRows>(height, [&](auto rows) {
+          tile = {integer_tile<Bits::value, rows(), kTileVectors>, kTileColumns};
+        });
+    });
+    return tile;
+  }
+};
+
+}  // namespace qsubclass

@@ -1,0 +1,238 @@
+// Checks the CPU arithmetic without torch, so that it can run under sanitizers and emulators.
+// Weights are random bytes in arrays of exactly the right size; the reference reads them one code
+// at a time, by each layout's index formula, and multiplies in double precision.
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <cstring>
+#include <random>
+#include <thread>
+#include <vector>
+
+#include "linear.h"
+
+using namespace qsubclass;
+
+namespace {
+
+std::mt19937 random_bits(0);
+
+int pick(std::initializer_list<int> choices) {
+  return choices.begin()[random_bits() % choices.size()];
+}
+int up_to(int most) { return 1 + random_bits() % most; }
+
+// Floats in any dtype, converted by plain arithmetic.
+struct Array {
+  Dtype dtype;
+  std::vector<uint16_t> halves;
+
+  // Random signs and significands, with sizes from 1/16 to 1.
+  Array(Dtype dtype, int64_t count) : dtype(dtype), halves(count * size_of(dtype) / 2) {
+    for (uint16_t& half : halves) half = random_bits();
+    for (int64_t i = 0; i < count; ++i) {
+      uint16_t& top = halves[dtype == Dtype::float32 ? 2 * i + 1 : i];
+      if (dtype == Dtype::float16) top = (top & 0x83ff) | (15 - up_to(4)) << 10;
+      else top = (top & 0x807f) | (127 - up_to(4)) << 7;
+    }
+  }
+
+  float operator[](int64_t i) const {
+    if (dtype == Dtype::float16) {
+      const int exponent = halves[i] >> 10 & 31,
+                significand = (halves[i] & 1023) + (exponent ? 1024 : 0);
+      return std::ldexp(halves[i] >> 15 ? -significand : significand, std::max(exponent, 1) - 25);
+    }
+    const uint32_t bits = dtype == Dtype::float32
+                              ? uint32_t(halves[2 * i + 1]) << 16 | halves[2 * i]
+                              : uint32_t(halves[i]) << 16;
+    float value;
+    std::memcpy(&value, &bits, 4);
+    return value;
+  }
+};
+
+// Where each layout keeps a code (in bits), a scale (in elements) and a zero (in bits).
+struct Positions {
+  const Problem& p;
+  int64_t n, groups = ceil_div(p.k, p.group_size),
+             rows = round_up(n, p.layout == Layout::tiled ? 8 : 64);
+
+  int64_t code_bit(int64_t row, int64_t k, int bit) const {
+    const int b = p.bits;
+    switch (p.layout) {
+      case Layout::plain:
+        return row * round_up(p.k * b, 32) + k * b + bit;
+      case Layout::int8:
+        return (row * p.k + k) * 8 + bit;
+      case Layout::blocked: {
+        const int width = b != 3 ? b : bit < 2 ? 2 : 1, skip = b == 3 && bit == 2 ? 2 : 0;
+        const int64_t line =
+            (row / 16 * ceil_div(p.k, 32) + k / 32) * b + skip + k % 32 * width / 32;
+        return (line * 16 + row % 16) * 32 + k % 4 * 8 + k % (32 / width) / 4 * width + bit - skip;
+      }
+      case Layout::tiled: {
+        const int span = 16 * p.inner_k_tiles, thread = row % 8 * 4 + k % 8 / 2;
+        const int64_t word =
+            ((row / 8 * (p.padded_k / span) + k / span) * 32 + thread) * (span / 32) +
+            k % span / 32;
+        return word * 32 + (k % 2 * 4 + k % 32 / 8) * 4 + bit;
+      }
+      case Layout::marlin: {
+        const int thread = row % 8 * 4 + k % 8 / 2;
+        const int64_t word =
+            (k / 16 * rows + row / 64 * 64) * b / 2 + thread * b + row % 64 / (64 / b);
+        const int slot = k % 16 / 8 + (b == 4 ? row % 16 / 8 * 2 + k % 2 * 4 : k % 2 * 2);
+        return word * 32 + slot * b + bit;
+      }
+    }
+    return -1;
+  }
+
+  int64_t scale(int64_t row, int64_t group) const {
+    if (p.layout == Layout::blocked) return (row / 16 * groups + group) * 16 + row % 16;
+    if (p.layout == Layout::tiled) return 2 * (group * rows + row);
+    if (p.layout != Layout::marlin) return row * groups + group;
+    if (p.single_group) return row / 32 * 32 + row % 8 / 2 * 8 + row % 32 / 8 * 2 + row % 2;
+    return marlin_column(row, group);
+  }
+
+  int64_t zero_bit(int64_t row, int64_t group) const {
+    if (p.layout != Layout::marlin) return scale(row, group) * (p.layout == Layout::tiled ? 4 : 8);
+    const int64_t column = marlin_column(row, group);
+    return column / 8 * 32 + (column % 8 / 2 + column % 2 * 4) * 4;
+  }
+
+  int64_t marlin_column(int64_t row, int64_t group) const {
+    return group * rows + row / 64 * 64 + row % 8 * 8 + row % 64 / 8;
+  }
+
+  int64_t padded_rows() const {
+    if (p.layout == Layout::tiled || p.layout == Layout::marlin) return rows;
+    return p.layout == Layout::blocked ? round_up(n, 16) : n;
+  }
+
+  int64_t row_bytes() const {
+    if (p.layout == Layout::int8) return p.k;
+    if (p.layout == Layout::plain) return round_up(p.k * p.bits, 32) / 8;
+    return (p.layout == Layout::blocked ? round_up(p.k, 32) : p.padded_k) * p.bits / 8;
+  }
+};
+
+Problem random_problem(Layout layout) {
+  static const float grid[2] = {0.004f, 21.f};
+  Problem p = {};
+  p.layout = layout, p.dtype = Dtype(pick({0, 0, 1, 2})), p.weight_count = 1;
+  p.m = pick({1, 1, 2, up_to(13), up_to(13), 32 + up_to(12)}),
+  p.k = pick({up_to(40), up_to(400), 128});
+  int group = p.k;
+  p.bits = pick({2, 3, 4, 8});
+  if (layout == Layout::blocked) group = pick({32, 64, 96, group});
+  if (layout == Layout::plain) group = pick({up_to(70), 32, 64, group});
+  if (layout == Layout::int8) p.bits = 8;
+  if (layout == Layout::tiled) {
+    p.bits = 4, group = pick({32, 64, 128, 256}), p.inner_k_tiles = pick({2, 4, 8});
+    p.padded_k = round_up(p.k, std::max(16 * p.inner_k_tiles, group));
+  }
+  if (layout == Layout::marlin) {
+    p.bits = pick({4, 8}), group = pick({32, 64, 128, int(round_up(p.k, 64))});
+    p.padded_k = round_up(p.k, std::max(64, group)), p.single_group = p.padded_k == group;
+  }
+  p.group_size = std::min<int64_t>(group, p.k);
+  p.int8_inputs = (layout == Layout::blocked || layout == Layout::int8) && pick({0, 1});
+  p.input_grid = layout == Layout::int8 && p.int8_inputs && pick({0, 1}) ? grid : nullptr;
+  return p;
+}
+
+std::vector<double> effective_row(const Problem& p, const Array& x, int64_t m) {
+  std::vector<double> row(p.k);
+  for (int64_t k = 0; k < p.k; ++k) row[k] = x[m * p.k + k];
+  for (int64_t begin = 0; p.int8_inputs && begin < p.k; begin += p.group_size) {
+    const int64_t end = std::min(p.k, begin + p.group_size);
+    float top = 0;
+    for (int64_t k = begin; k < end; ++k) top = std::max<float>(top, std::abs(row[k]));
+    const float scale = p.input_grid ? p.input_grid[0] : top / 127.5f,
+                zero = p.input_grid ? p.input_grid[1] : 0;
+    for (int64_t k = begin; k < end; ++k)
+      row[k] =
+          double(std::clamp(std::nearbyint(float(row[k]) / scale + zero), -128.f, 127.f) - zero) *
+          scale;
+  }
+  return row;
+}
+
+void run_on_threads(int64_t count, ThreadPool::Body body, void* context) {
+  std::vector<std::thread> threads;
+  for (int64_t i = 0; i < count; ++i) threads.emplace_back(body, i, i + 1, context);
+  for (std::thread& thread : threads) thread.join();
+}
+
+bool check(Problem p) {
+  const int64_t n = pick({up_to(20), up_to(150)});
+  const Positions at = {p, n};
+  const bool marlin = p.layout == Layout::marlin;
+  const int64_t grid = at.padded_rows() * at.groups;
+  const bool symmetric = pick({0, 1}) || (marlin && p.bits == 8), biased = pick({0, 1});
+  std::vector<uint8_t> codes(at.padded_rows() * at.row_bytes()), zeros(marlin ? grid / 2 : grid);
+  for (uint8_t& byte : codes) byte = random_bits();
+  for (uint8_t& byte : zeros) byte = random_bits() % (marlin ? 256 : 1 << p.bits);
+  const Array scales(Dtype(pick({0, 1, 2})), grid * (p.layout == Layout::tiled ? 2 : 1));
+  Array x(p.dtype, p.m * p.k), y(p.dtype, p.m * n), bias(p.dtype, n);
+  p.x = x.halves.data(), p.y = y.halves.data();
+  p.weights[0] = {codes.data(),
+                  scales.halves.data(),
+                  symmetric ? nullptr : zeros.data(),
+                  biased ? bias.halves.data() : nullptr,
+                  scales.dtype,
+                  n};
+  // A new thread starts without scratch memory, so the sanitizer sees its exact size.
+  std::thread(linear, p, ThreadPool{up_to(3), run_on_threads}).join();
+
+  const int flip = p.layout == Layout::int8 ? 128 : 0;
+  std::vector<double> weight(n * p.k);
+  for (int64_t row = 0; row < n; ++row)
+    for (int64_t k = 0; k < p.k; ++k) {
+      int code = 0;
+      for (int bit = 0; bit < p.bits; ++bit) {
+        const int64_t place = at.code_bit(row, k, bit);
+        code |= (codes[place / 8] >> place % 8 & 1) << bit;
+      }
+      const int64_t group = k / p.group_size, place = at.zero_bit(row, group);
+      const int zero = symmetric ? 1 << (p.bits - 1)
+                                 : (zeros[place / 8] >> place % 8 & ((1 << p.bits) - 1)) ^ flip;
+      weight[row * p.k + k] = double((code ^ flip) - zero) * scales[at.scale(row, group)];
+    }
+
+  const double rounding = p.dtype == Dtype::float32   ? 0x1p-24
+                          : p.dtype == Dtype::float16 ? 0x1p-11
+                                                      : 0x1p-8;
+  for (int64_t m = 0; m < p.m; ++m) {
+    const std::vector<double> inputs = effective_row(p, x, m);
+    for (int64_t row = 0; row < n; ++row) {
+      double expected = biased ? bias[row] : 0, size = 1;
+      for (int64_t k = 0; k < p.k; ++k) {
+        expected += inputs[k] * weight[row * p.k + k];
+        size += std::abs(weight[row * p.k + k]);
+      }
+      const double actual = y[m * n + row];
+      if (std::abs(actual - expected) <= 3e-7 * size + rounding * std::abs(expected)) continue;
+      std::printf(
+          "layout %d, %d bits, group %d, int8 inputs %d, m %d, n %d, k %d: y[%d, %d] is %g, not "
+          "%g\n",
+          int(p.layout), p.bits, int(p.group_size), p.int8_inputs, int(p.m), int(n), int(p.k),
+          int(m), int(row), actual, expected);
+      return false;
+    }
+  }
+  return true;
+}
+
+}  // namespace
+
+int main() {
+  constexpr int kProblems = 1000;
+  int failures = 0;
+  for (int i = 0; i < kProblems; ++i) failures += !check(random_problem(Layout(i % 5)));
+  std::printf("%d of %d products are right\n", kProblems - failures, kProblems);
+  return failures != 0;
+}

@@ -1,0 +1,83 @@
+"""Each instruction set: through torch, under sanitizers, and Arm's under an emulator."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from qsubclass.kernels import cpu
+from qsubclass.kernels.cpu import build, paths
+
+HERE = Path(__file__).parent
+HOST_PATHS = pytest.mark.parametrize("path", paths.available(), ids=lambda path: path.name)
+
+
+def run(*command, **options):
+    result = subprocess.run(command, capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+    return result.stdout
+
+
+def self_check(folder, compiler, flags, runner=()):
+    sources = build.SOURCES / "linear.cpp", HERE / "cpu_self_check.cpp"
+    program = folder / "self_check"
+    run(*compiler, *build.FLAGS, *flags, "-pthread", f"-I{build.SOURCES}", *sources, "-o", program)
+    # The leak checker needs ptrace, which containers often forbid.
+    output = run(*runner, program, env=os.environ | {"ASAN_OPTIONS": "detect_leaks=0"})
+    assert output == "1000 of 1000 products are right\n"
+
+
+@HOST_PATHS
+def test_products_on_the_other_paths(path):
+    if path.name == cpu.loaded_path():
+        pytest.skip("test_cpu_products.py covers this path")
+    script = (
+        "import sys, pytest; from qsubclass.kernels import cpu; "
+        f"assert cpu.loaded_path() == {path.name!r}; sys.exit(pytest.main(sys.argv[1:]))"
+    )
+    options = "-qx", "-p", "no:cacheprovider", HERE / "test_cpu_products.py"
+    run(sys.executable, "-c", script, *options, env=os.environ | {"QSUBCLASS_CPU_PATH": path.name})
+
+
+@HOST_PATHS
+def test_arithmetic_under_sanitizers(path, tmp_path):
+    compiler, flags = build.find_compiler(), ["-fsanitize=address,undefined"]
+    probe = [*compiler, *flags, "-x", "c++", "-", "-o", tmp_path / "probe"]
+    if subprocess.run(probe, input=b"int main() {}", capture_output=True).returncode:
+        pytest.skip("the C++ compiler has no ASan and UBSan runtimes")
+    self_check(tmp_path, compiler, [*flags, "-fno-sanitize-recover=all", *path.flags])
+
+
+def test_neon_under_an_emulator(tmp_path):
+    compiler, emulator = "aarch64-linux-gnu-g++", "qemu-aarch64"
+    if not (shutil.which(compiler) and shutil.which(emulator)):
+        pytest.skip("needs Debian's g++-aarch64-linux-gnu and qemu-user")
+    (neon,) = (path for path in paths.PATHS if path.name == "neon")
+    self_check(tmp_path, [compiler], ["-O2", "-static", *neon.flags], [emulator, "-cpu", "max"])
+
+
+@pytest.mark.parametrize(
+    ("features", "expected"),
+    [
+        ("sse2 avx", "portable"),
+        ("avx2 fma f16c avx512f avx512bw avx512dq avx512vl", "avx2"),
+        ("avx2 fma f16c avx_vnni", "avx_vnni"),
+        ("avx2 fma f16c avx_vnni avx512f avx512bw avx512dq avx512vl avx512_vnni", "avx512"),
+        ("fp asimd", "portable"),
+        ("fp asimd asimddp", "neon"),
+    ],
+)
+def test_the_fastest_path_that_the_cpu_has_comes_first(monkeypatch, features, expected):
+    monkeypatch.delenv("QSUBCLASS_CPU_PATH", raising=False)
+    monkeypatch.setattr(paths, "_host_features", lambda: set(features.split()))
+    assert paths.candidates()[0].name == expected
+
+
+def test_a_path_that_the_cpu_lacks_is_refused(monkeypatch):
+    monkeypatch.setenv("QSUBCLASS_CPU_PATH", "avx512")
+    monkeypatch.setattr(paths, "_host_features", lambda: {"avx2", "fma", "f16c"})
+    with pytest.raises(ValueError, match="is 'avx512', but this CPU runs only avx2, portable"):
+        paths.candidates()
