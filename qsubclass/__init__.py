@@ -20,6 +20,7 @@ from qsubclass.layouts.plain import PlainLayout
 from qsubclass.layouts.tiled import TensorCoreTiledLayout
 from qsubclass.report import Report
 from qsubclass.tensor import AffineQuantizedTensor
+from qsubclass.text import text_batches
 
 __version__ = "0.1.0"
 
@@ -43,4 +44,5 @@ __all__ = [
     "int8_static",
     "int8_weight_only",
     "quantize_",
+    "text_batches",
 ]

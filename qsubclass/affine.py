@@ -150,7 +150,7 @@ def to_groups(values: Tensor, group_size: int) -> Tensor:
 def round_scales(scales: Tensor, *, up: bool = False) -> Tensor:
     """Round to values that fp16 and bf16 both hold, so that no layout or format loses anything.
 
-    Returns float32. A non-zero scale never becomes zero; `up` never shrinks one. Scales above fp16's
+    Returns float32. A non-zero scale never becomes zero; `up` never shrinks one. Scales past fp16's
     range, and those of a tensor that lies wholly below it, are rounded to bf16 alone.
     """
     size = scales.float().abs()

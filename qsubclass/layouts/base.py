@@ -60,6 +60,10 @@ class Layout(ABC):
     def unpack(self, packed: Packed, n: int, k: int, scheme: Scheme) -> Affine:
         """The inverse of `pack`, for an [n, k] weight."""
 
+    def __deepcopy__(self, memo: object) -> "Layout":
+        # Dynamo compares a copy of each weight's layout on every call; identity makes that cheap.
+        return self
+
     @classmethod
     def reference_linear(
         cls,

@@ -132,6 +132,7 @@ def set_data(target: Tensor, source: Tensor) -> None:
     ):
         raise unsupported("Assigning `.data` between a quantized and a float tensor")
     target.data = source
+    vars(target).pop("signature", None)
     target.spec, target._write_back = source.spec, source._write_back
     target._codes, target._scales, target._zeros, target._order, target._input_grid = source.parts
 

@@ -1,4 +1,4 @@
-"""What a quantized tensor holds: plain tensors (`Parts`), and a value that explains them (`Spec`)."""
+"""What a quantized tensor holds: plain tensors (`Parts`), and their description (`Spec`)."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace

@@ -1,6 +1,8 @@
 """The tensor subclass: how to make one, read one, and how PyTorch's calls reach it."""
 
 import copy
+import functools
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -9,6 +11,7 @@ import torch
 from torch import Tensor
 
 from qsubclass.affine import FLOAT_DTYPES, Affine, narrow_scales, round_to_nearest
+from qsubclass.integrations.dtensor import is_dtensor, quantize_shards
 from qsubclass.layouts import Layout, Scheme, check_layout, fastest_layout
 from qsubclass.layouts.base import Activations
 from qsubclass.tensor import pickling, storage
@@ -70,9 +73,15 @@ class AffineQuantizedTensor(Tensor):
 
     @classmethod
     def from_float(cls, weight: Tensor, config: "RoundingConfig") -> "AffineQuantizedTensor":
-        """Quantize an [N, K] or [E, N, K] weight without data; `weight` is left as it is."""
+        """Quantize an [N, K] or [E, N, K] weight without data; `weight` is left as it is.
+
+        A DTensor gives a DTensor of quantized shards.
+        """
         from qsubclass.config import GPTQConfig
 
+        if is_dtensor(weight):
+            local = functools.partial(cls.from_float, config=config)
+            return quantize_shards(weight, local, config.group_size, config.per_tensor)  # type: ignore[return-value]
         if isinstance(weight, cls):
             raise ValueError("the weight is already quantized; `.dequantize()` it first")
         if weight.dim() not in (2, 3) or weight.numel() == 0:
@@ -249,10 +258,14 @@ class AffineQuantizedTensor(Tensor):
     ) -> "AffineQuantizedTensor":
         return AffineQuantizedTensor(Parts._make(map(inner.get, _PART_NAMES)), spec, shape, stride)
 
-    def _stable_hash_for_caching(self) -> str:
-        """What AOTAutograd's cache may assume equal when this string is."""
+    @functools.cached_property
+    def signature(self) -> str:
+        """Equal for two tensors that the same compiled code can serve."""
         parts = [None if t is None else (t.shape, t.stride(), t.dtype) for t in self.parts]
-        return repr((self.spec, self.shape, self.stride(), self.device, parts))
+        return sys.intern(repr((self.spec, self.shape, self.stride(), self.device, parts)))
+
+    def _stable_hash_for_caching(self) -> str:
+        return self.signature
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return pickling.rebuild, (pickling.VERSION, pickling.state_of(self))
