@@ -88,6 +88,6 @@ if dist.is_available():
         parts = w.parts.map(lambda part: gather(part[None].view(torch.uint8)).view(part.dtype))
         return torch.cat([w.with_parts(parts.expert(rank)) for rank in range(ranks)])
 
-    @implements(functional.wait_tensor.default, functional._wrap_tensor_autograd.default)
+    @implements(functional.wait_tensor.default, "_c10d_functional::_wrap_tensor_autograd")
     def already_arrived(w: AffineQuantizedTensor) -> Tensor:
         return w

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 Handler = Callable[..., Any]
 ATEN_OPS: dict[Any, Handler] = {}
-"""Handlers for `__torch_dispatch__`, by aten op."""
+"""Handlers for `__torch_dispatch__`, by op; or by name, for one that torch defines only later."""
 TORCH_FUNCTIONS: dict[Any, Handler] = {}
 """Handlers for `__torch_function__`. One that returns NotImplemented leaves the call to aten."""
 
@@ -241,8 +241,8 @@ class AffineQuantizedTensor(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if func in ATEN_OPS:
-            return ATEN_OPS[func](*args, **kwargs)
+        if handler := ATEN_OPS.get(func) or ATEN_OPS.get(func.name()):
+            return handler(*args, **kwargs)
         # Under inference_mode, composite ops such as `matmul` and `chunk` arrive whole.
         result = func.decompose(*args, **kwargs)
         if result is NotImplemented:
