@@ -20,6 +20,9 @@ import tempfile
 import time
 from pathlib import Path
 
+# This folder's kernels.py must not hide the package of that name, which transformers imports.
+sys.path.append(sys.path.pop(0))
+
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer

@@ -23,8 +23,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     ):
         return F.linear(x, weight, bias)
     bias = None if bias is None else bias.detach().float().contiguous()
+    weight = weight.detach().float()
+    # oneDNN is fast on a dense matrix in either order, and a hundred times slower on a slice.
+    weight = weight.T.contiguous().T if weight.stride(0) == 1 else weight.contiguous()
     product = torch.ops.mkldnn._linear_pointwise
-    return product(x.detach().float(), weight.detach().float(), bias, "none", [], "").to(x.dtype)
+    return product(x.detach().float(), weight, bias, "none", [], "").to(x.dtype)
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
