@@ -8,10 +8,11 @@ the Python call; onnxruntime's do not, since it runs all its weights as one grap
 """
 
 import argparse
+import functools
 import itertools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import onnx
@@ -63,6 +64,12 @@ class Engine:
     calls: int
     weight_bytes: int
     reference: Callable[[Tensor], Tensor]
+
+
+@dataclass
+class Timing:
+    seconds: dict[str, float]
+    bandwidth: float
 
 
 def reference(affine: Affine, int8_inputs: bool = False) -> Callable[[Tensor], Tensor]:
@@ -139,18 +146,20 @@ def seconds_per_run(run: Callable[[], object], duration: float) -> float:
     return statistics.median(times)
 
 
-def measure(engines: dict[str, Engine], x: Tensor, rounds: int) -> dict[str, float]:
-    times: dict[str, list[float]] = {name: [] for name in engines}
-    for _, (name, engine) in itertools.product(range(rounds), engines.items()):
-        times[name].append(seconds_per_run(lambda e=engine: e.run(x), 0.06) / engine.calls)
+def measure(runs: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    times: dict[str, list[float]] = {name: [] for name in runs}
+    for _, (name, run) in itertools.product(range(rounds), runs.items()):
+        times[name].append(seconds_per_run(run, 0.06))
     return {name: statistics.median(values) for name, values in times.items()}
 
 
-def read_bandwidth(size: int) -> float:
-    """Bytes a second of the fastest plain read that torch has."""
-    data = torch.ones(size // 4)
-    reads = (data.sum, data.amax, lambda: data.view(16, -1).sum(0), lambda: data @ data)
-    return size / min(seconds_per_run(read, 0.1) for read in reads * 3)
+def time_engines(engines: dict[str, Engine], x: Tensor, rounds: int, data: Tensor) -> Timing:
+    """Plain reads of `data` take their turns too, since a shared host's bandwidth varies."""
+    reads = {"sum": data.sum, "column sums": lambda: data.view(8, -1, 4096).sum((0, 1))}
+    runs = {name: functools.partial(engine.run, x) for name, engine in engines.items()}
+    times = measure(reads | runs, rounds)
+    seconds = {name: times[name] / engine.calls for name, engine in engines.items()}
+    return Timing(seconds, data.nbytes / min(times[name] for name in reads))
 
 
 def build_engines(n: int, k: int, kernels: list[str], cycle_bytes: int) -> dict[str, Engine]:
@@ -168,29 +177,33 @@ def build_engines(n: int, k: int, kernels: list[str], cycle_bytes: int) -> dict[
     return engines
 
 
-def report(
-    shape: str, engines: dict[str, Engine], times: dict, x: Tensor, bandwidth: float
-) -> None:
-    print(f"\n### {shape}\n")
-    print("| Kernel |", *(f"{m}-row ms |" for m in times), "GB/s | Of bandwidth | Error |")
-    print("|---" * (len(times) + 4) + "|")
-    fewest = min(times)
-    for name, engine in engines.items():
-        speed = engine.weight_bytes / times[fewest][name]
-        expected = engine.reference(x)
-        error = max(
-            (engine.run(x[:m])[: len(expected)] - expected[:m]).norm() / expected[:m].norm()
-            for m in times
-        )
-        cells = [f"{row[name] * 1e3:.3g}" for row in times.values()]
-        cells += [f"{speed / 1e9:.1f}", f"{speed / bandwidth:.0%}", f"{error:.0e}"]
-        print(f"| {name} | {' | '.join(cells)} |")
+def error(engine: Engine, x: Tensor, row_counts: Iterable[int]) -> float:
+    """The worst relative error against float64."""
+    expected = engine.reference(x)
+    return max(
+        float((engine.run(x[:m]) - expected[:m]).norm() / expected[:m].norm()) for m in row_counts
+    )
 
-    print("\n| Speed-up (target) | Over |", *(f"{m}-row |" for m in times))
-    print("|---" * (len(times) + 2) + "|")
+
+def report(shape: str, engines: dict[str, Engine], timings: dict[int, Timing], x: Tensor) -> None:
+    fewest = timings[min(timings)]
+    print(f"\n### {shape}\n\nA plain read ran at {fewest.bandwidth / 1e9:.1f} GB/s.\n")
+    print("| Kernel |", *(f"{m}-row ms |" for m in timings), "GB/s | Of bandwidth | Error |")
+    print("|---" * (len(timings) + 4) + "|")
+    for name, engine in engines.items():
+        speed = engine.weight_bytes / fewest.seconds[name]
+        cells = [f"{timing.seconds[name] * 1e3:.3g}" for timing in timings.values()]
+        cells += [f"{speed / 1e9:.1f}", f"{speed / fewest.bandwidth:.0%}"]
+        print(f"| {name} | {' | '.join(cells)} | {error(engine, x, timings):.0e} |")
+
+    print("\n| Speed-up (target) | Over |", *(f"{m}-row |" for m in timings))
+    print("|---" * (len(timings) + 2) + "|")
     for (name, peer), targets in TARGETS.items():
         if name in engines:
-            cells = [verdict(row[peer] / row[name], targets.get(m)) for m, row in times.items()]
+            cells = [
+                verdict(timing.seconds[peer] / timing.seconds[name], targets.get(m))
+                for m, timing in timings.items()
+            ]
             print(f"| {name} | {peer} | {' | '.join(cells)} |", flush=True)
 
 
@@ -213,18 +226,17 @@ def main() -> None:
     if not cpu.load():
         raise SystemExit("there are no CPU kernels to time")
     torch.manual_seed(0)
-    bandwidth = read_bandwidth(4 * args.cycle_mib << 20)
+    data = torch.ones(args.cycle_mib << 18)
     print(
         f"{cpu.loaded_path()} path, {torch.get_num_threads()} threads, {args.dtype} input, torch "
-        f"{torch.__version__}, onnxruntime {onnxruntime.__version__}. "
-        f"Memory reads at {bandwidth / 1e9:.1f} GB/s."
+        f"{torch.__version__}, onnxruntime {onnxruntime.__version__}"
     )
     for shape in args.shapes:
         n, k = map(int, shape.split("x"))
         engines = build_engines(n, k, args.kernels, args.cycle_mib << 20)
         x = torch.randn(max(args.rows), k, dtype=getattr(torch, args.dtype))
-        times = {m: measure(engines, x[:m], args.rounds) for m in args.rows}
-        report(shape, engines, times, x, bandwidth)
+        timings = {m: time_engines(engines, x[:m], args.rounds, data) for m in args.rows}
+        report(shape, engines, timings, x)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,9 @@ test_cpu_paths.py runs this file again on each other path that the host has.
 
 import functools
 import itertools
+import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -231,3 +233,23 @@ def test_exact_inputs_just_under_a_power_of_two(sign):
     x = sign * torch.linspace(1.96, 2.0, k)[None]
     scheme = Scheme(4, 1)
     check(PlainLayout(), scheme, random_weight(16, k, scheme), x)
+
+
+@pytest.mark.parametrize(("layout", "scheme"), list(usual_schemes()))
+def test_no_call_makes_a_copy_of_the_weight(layout, scheme):
+    def peak_bytes():
+        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+    n = k = 4096
+    with torch.device("meta"):
+        shapes = layout.pack(random_weight(n, k, scheme))
+    packed = [torch.ones_like(tensor, device="cpu") for tensor in shapes]
+    rest = None, None, n, scheme.bits, scheme.group_size, bool(scheme.activations)
+    try:
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    except OSError:
+        pytest.skip("needs Linux's peak memory counter")
+    before = peak_bytes()
+    for rows in (1, 40):
+        layout.op(torch.ones(rows, k), *packed, *rest)
+    assert peak_bytes() - before < n * k  # a quarter of a float32 copy, half of a 16-bit one

@@ -156,7 +156,8 @@ inline void write_digits(const float* row, Geometry shape, std::array<RowSlot, k
         rest = (rest - digit) >> 8;
       }
     }
-    const float unit = finite ? load<float>(&unit_bits) : NAN;
+    // 0 and NaN stand for themselves: the least unit would make slow, subnormal products.
+    const float unit = top > 0 ? load<float>(&unit_bits) : top;
     QS_UNROLLED (int d = 0; d < kDigits; ++d)
       slots[d].summarize(group, unit * (1 << 8 * d), sums[d]);
   }
