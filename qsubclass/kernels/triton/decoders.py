@@ -1,0 +1,213 @@
+# mypy: allow-untyped-defs
+"""One decoder a layout: each turns a tile of packed bytes into weights [BN, BK].
+
+All take the same arguments. The tile starts at row `n0` and column `step * BK`; `n` and `k` are the
+true sizes; `code_stride` and `scale_stride` are the strides of those tensors' first axes; `GROUP`
+is 0 for one group a row. Weights beyond `n` and `k` are arbitrary but finite.
+
+On Hopper every join, reshape and permute here only renames registers. Triton carries the tensor
+cores' operand layout back through them to the load, so each thread reads from shared memory just
+the words that it will multiply. It does so only if the weights are computed from nothing but loads
+and constant tensors: no `tl.arange`, no scalar. A test checks the compiled loop for this.
+"""
+
+import triton
+import triton.language as tl
+
+from qsubclass.kernels.triton.pairs import dequantize_pairs, halves, stream_pairs
+
+
+@triton.constexpr_function
+def _span(group, block):
+    """How many adjacent columns of a tile are sure to share a scale."""
+    return min(group & -group, block) if group else block
+
+
+@triton.jit
+def _groups(step, GROUP: tl.constexpr, BK: tl.constexpr):
+    """The group of each span of the tile."""
+    span: tl.constexpr = _span(GROUP, BK)
+    if GROUP == 0:
+        return tl.zeros([1], tl.int32)
+    elif span == GROUP:  # Without a division, the compiler can see that they are consecutive.
+        return step * (BK // span) + tl.arange(0, BK // span)
+    else:
+        return (step * BK + span * tl.arange(0, BK // span)) // GROUP
+
+
+@triton.jit
+def _load(base, rows, valid_rows, stride, columns):
+    """base[rows, columns] of a matrix `stride` wide, with zeros outside it."""
+    mask = valid_rows[:, None] & (columns < stride)[None, :]
+    return tl.load(base + rows.to(tl.int64)[:, None] * stride + columns[None, :], mask, other=0)
+
+
+@triton.jit
+def _words(pointer):
+    """For reading narrow values several at a time: an asynchronous copy moves at least a word."""
+    return pointer.to(tl.pointer_type(tl.int32))
+
+
+@triton.jit
+def _opaque_range(SIZE: tl.constexpr, anywhere, k):
+    """`tl.arange(0, SIZE)` on the last of three axes, as the result of a masked-off load."""
+    index = tl.arange(0, SIZE)
+    return tl.load(_words(anywhere) + index, index < -k, other=index)[None, None, :]
+
+
+@triton.jit
+def marlin(
+    codes, scales, zeros, code_stride, scale_stride, n, k, n0, step,
+    BITS: tl.constexpr, GROUP: tl.constexpr, INNER: tl.constexpr,
+    DTYPE: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+):  # fmt: skip
+    """Row 64b + 16j + 8h + a, column 16r + 8i + 2c + e is in word [r, b, a, c, j, h if 8 bits].
+
+    The rows come out in the order in which a warp reads consecutive words, since their own order
+    would make four threads share each bank of shared memory. `marlin_order` undoes that.
+    """
+    spans: tl.constexpr = BK // _span(GROUP, BK)
+    r = step * (BK // 16) + tl.arange(0, BK // 16)
+    words = _load(codes, r, r * 16 < k, code_stride, BITS // 2 * n0 + tl.arange(0, BITS // 2 * BN))
+    if BITS == 4:
+        words = tl.join(words, words >> 8)
+    pairs = tl.join(words, words >> BITS).reshape(BK // 16, BN // 8, 4, 8, 2)  # r, ba, c, jh, i
+    pairs = pairs.permute(1, 3, 0, 4, 2).reshape(BN, spans, BK // spans // 2)
+
+    # Scales are stored as [b, a, j, h] too, unless there is one group.
+    groups = _groups(step, GROUP, BK)
+    present = groups * GROUP < k
+    if GROUP == 0:
+        order = tl.arange(0, BN).reshape(BN // 64, 2, 4, 4, 2).permute(0, 2, 4, 1, 3).reshape(BN)
+        s = _load(scales, groups, present, scale_stride, n0 + order)
+    elif scales.dtype.element_ty == tl.float32:
+        s = _load(scales, groups, present, scale_stride, n0 + tl.arange(0, BN))
+    else:
+        s = _load(
+            _words(scales), groups, present, scale_stride // 2, n0 // 2 + tl.arange(0, BN // 2)
+        )
+        s = halves(s, scales.dtype.element_ty).reshape(spans, BN)
+    z = None
+    if zeros is not None:
+        z = _load(zeros, groups, present, scale_stride // 8, n0 // 8 + tl.arange(0, BN // 8))
+        z = z[:, :, None] >> 4 * _opaque_range(4, codes, k)
+        z = (tl.join(z, z >> 16) & 15).reshape(spans, BN).trans()[:, :, None]
+
+    w = dequantize_pairs(pairs, s.trans()[:, :, None], z, BITS, DTYPE)
+    return w.reshape(4, 8, BN // 64, 2, BK).permute(2, 0, 3, 1, 4).reshape(BN, BK)
+
+
+@triton.jit
+def marlin_order(tile):
+    """Sorts the rows of a `marlin` tile, or of its product with the inputs."""
+    rows: tl.constexpr = tile.shape[0]
+    width: tl.constexpr = tile.shape[1]
+    tile = tile.reshape(rows // 64, 4, 2, 8, width).permute(1, 3, 0, 2, 4)
+    return tile.reshape(rows // 64, 8, 8, width).permute(0, 2, 1, 3).reshape(rows, width)
+
+
+@triton.jit
+def tiled(
+    codes, scales, zeros, code_stride, scale_stride, n, k, n0, step,
+    BITS: tl.constexpr, GROUP: tl.constexpr, INNER: tl.constexpr,
+    DTYPE: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+):  # fmt: skip
+    """Row 8b + a, column 32(INNER r + d) + 8i + 2c + e is in word [b, r, a, c, d]."""
+    spans: tl.constexpr = BK // _span(GROUP, BK)
+    b = n0 // 8 + tl.arange(0, BN // 8)
+    words = _load(codes, b, b * 8 < n, code_stride, step * BK + tl.arange(0, BK))
+    pairs = tl.join(tl.join(words, words >> 8), tl.join(words >> 4, words >> 12))
+    pairs = pairs.reshape(BN // 8, BK // 32 // INNER, 8, 4, 4 * INNER)  # b, r, a, c, di
+    pairs = pairs.permute(0, 2, 1, 4, 3).reshape(BN, spans, BK // spans // 2)
+
+    # The offset stored after each scale is rounded, so the zero points are read instead.
+    groups = _groups(step, GROUP, BK)
+    present = groups * GROUP < k
+    if scales.dtype.element_ty == tl.float32:
+        s = _load(scales, groups, present, scale_stride, 2 * (n0 + tl.arange(0, BN)))
+    else:
+        s = _load(_words(scales), groups, present, scale_stride // 2, n0 + tl.arange(0, BN))
+        s = s.to(tl.int16).to(scales.dtype.element_ty, bitcast=True)
+    z = None
+    if zeros is not None:
+        z = _load(
+            _words(zeros), groups, present, scale_stride // 8, n0 // 4 + tl.arange(0, BN // 4)
+        )
+        z = z[:, :, None] >> 8 * _opaque_range(4, codes, k) & 15
+        z = z.reshape(spans, BN).trans()[:, :, None]
+    return dequantize_pairs(pairs, s.trans()[:, :, None], z, BITS, DTYPE).reshape(BN, BK)
+
+
+@triton.jit
+def _load_streams(codes, rows, n, stride, step, WIDTH: tl.constexpr):
+    """WIDTH words of each row, loaded in short runs: whole rows would all start in one bank."""
+    run: tl.constexpr = min(WIDTH, 8)
+    columns = step * WIDTH + run * tl.arange(0, WIDTH // run)[:, None, None]
+    columns += tl.arange(0, run)[None, None, :]
+    pointers = _words(codes) + rows.to(tl.int64)[None, :, None] * stride + columns
+    words = tl.load(pointers, (rows < n)[None, :, None] & (columns < stride), other=0)
+    return words.permute(1, 0, 2).reshape(rows.shape[0], WIDTH)
+
+
+@triton.jit
+def _load_triples(codes, rows, n, stride, step, BK: tl.constexpr):
+    """Regroups 3-bit streams, which hold 32 codes in three words, as 8 codes a word."""
+    first = 3 * (step * (BK // 32) + tl.arange(0, BK // 32))
+    a = _load(codes, rows, rows < n, stride, first).to(tl.uint32, bitcast=True)
+    b = _load(codes, rows, rows < n, stride, first + 1).to(tl.uint32, bitcast=True)
+    c = _load(codes, rows, rows < n, stride, first + 2).to(tl.uint32, bitcast=True)
+    quarters = tl.join(tl.join(a, b >> 16 | c << 16), tl.join(a >> 24 | b << 8, c >> 8))
+    return quarters.reshape(rows.shape[0], BK // 8).to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def plain(
+    codes, scales, zeros, code_stride, scale_stride, n, k, n0, step,
+    BITS: tl.constexpr, GROUP: tl.constexpr, INNER: tl.constexpr,
+    DTYPE: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+):  # fmt: skip
+    """Each row is a stream of codes, lowest bit first. Scales and zero points are [N, G]."""
+    span: tl.constexpr = _span(GROUP, BK)
+    per_word: tl.constexpr = 8 if BITS == 3 else 32 // BITS
+    rows = n0 + tl.arange(0, BN)
+    if BITS == 3:
+        words = _load_triples(codes, rows, n, code_stride, step, BK)[:, :, None]
+    else:
+        words = _load_streams(codes, rows, n, code_stride, step, BK // per_word)[:, :, None]
+
+    groups = _groups(step, GROUP, BK)
+    s = _load(scales, rows, rows < n, scale_stride, groups)[:, :, None]
+    z = None
+    if zeros is not None:
+        z = _load(zeros, rows, rows < n, scale_stride, groups).to(tl.int32)[:, :, None]
+
+    if span == 1:  # In groups of odd size neighbours may differ in scale, so none are paired.
+        singles = (words >> BITS * tl.arange(0, per_word)).reshape(BN, BK, 1)
+        w, _ = dequantize_pairs(singles, s, z, BITS, DTYPE).split()
+    else:
+        pairs = stream_pairs(words, _opaque_range(per_word // 2, codes, k), BITS)
+        w = dequantize_pairs(pairs.reshape(BN, BK // span, span // 2), s, z, BITS, DTYPE)
+    return w.reshape(BN, BK)
+
+
+@triton.jit
+def int8(
+    codes, scales, zeros, code_stride, scale_stride, n, k, n0, step,
+    BITS: tl.constexpr, GROUP: tl.constexpr, INNER: tl.constexpr,
+    DTYPE: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+):  # fmt: skip
+    """Codes and zero points are stored less 128. Rows are aligned to INNER bytes, 4 or 1."""
+    rows = n0 + tl.arange(0, BN)
+    if INNER == 4:
+        words = _load_streams(codes, rows, n, code_stride, step, BK // 4)[:, :, None]
+        pairs = stream_pairs(words ^ -0x7F7F7F80, _opaque_range(2, codes, k), 8)
+    else:
+        even = step * BK + 2 * tl.arange(0, BK // 2)
+        low = _load(codes, rows, rows < n, code_stride, even).to(tl.int32) + 128
+        high = _load(codes, rows, rows < n, code_stride, even + 1).to(tl.int32) + 128
+        pairs = low | high << 16
+    s = tl.load(scales + rows, rows < n, other=0.0)[:, None]
+    z = None
+    if zeros is not None:
+        z = tl.load(zeros + rows, rows < n, other=0).to(tl.int32)[:, None] + 128
+    return dequantize_pairs(pairs.reshape(BN, BK // 2), s, z, 8, DTYPE).reshape(BN, BK)

@@ -1,0 +1,65 @@
+"""What the kernels need to know of a GPU, and a launch with little Python in its way."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+
+class Chip(NamedTuple):
+    multiprocessors: int
+    shared_memory: int
+    """The bytes that one program may use."""
+    overlaps: bool
+    """Whether a kernel can start while the one before it drains (compute capability 9.0)."""
+
+
+def supported(device: torch.device | int | None = None) -> bool:
+    """Whether the kernels run on a CUDA device: NVIDIA's, from compute capability 8.0."""
+    return torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+@functools.cache
+def chip(device: torch.device) -> Chip:
+    if triton.knobs.runtime.interpret:
+        return Chip(multiprocessors=4, shared_memory=227 << 10, overlaps=False)
+    if device.type != "cuda" or not supported(device):
+        raise RuntimeError(
+            f"qsubclass's Triton kernels need an NVIDIA GPU of compute capability 8.0 or later, "
+            f"which {device} is not; move the model to one, or to the CPU"
+        )
+    gpu = torch.cuda.get_device_properties(device)
+    return Chip(gpu.multi_processor_count, gpu.shared_memory_per_block_optin, gpu.major >= 9)
+
+
+_compiled: dict[tuple[Any, ...], Any] = {}
+
+
+def launch(
+    kernel: Any,
+    grid: tuple[int, int, int],
+    tensors: tuple[Tensor | None, ...],
+    counts: tuple[int, ...],
+    settings: tuple[Any, ...],
+    warps: int,
+) -> None:
+    """Run `kernel(*tensors, *counts, *settings, OVERLAP)` on the first tensor's device.
+
+    Triton's own dispatch takes longer than these kernels run, so it is passed once for each
+    combination of what it specializes on: dtypes, alignments and `settings`. The kernel must
+    declare its `counts` as `do_not_specialize`.
+    """
+    assert tensors[0] is not None
+    device = tensors[0].device
+    overlap = chip(device).overlaps
+    arguments = (*tensors, *counts, *settings, overlap)
+    kinds = [t if t is None else (t.dtype, t.data_ptr() % 16) for t in tensors]
+    key = (kernel, device, settings, warps, *kinds)
+    with torch.cuda._DeviceGuard(-1 if device.index is None else device.index):
+        if (compiled := _compiled.get(key)) is not None:
+            compiled[grid](*arguments)
+        else:
+            options = {"num_warps": warps, "launch_pdl": overlap, "enable_fp_fusion": False}
+            _compiled[key] = kernel[grid](*arguments, **options)

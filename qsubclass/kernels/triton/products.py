@@ -1,0 +1,106 @@
+"""The ways to fill `out` [..., n] with x [m, k] @ W.T + bias, and the choice among them."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qsubclass.kernels.triton import tiles, w8a8
+from qsubclass.kernels.triton.autotune import fastest
+from qsubclass.kernels.triton.launch import chip, launch
+from qsubclass.kernels.triton.operands import Weight
+from qsubclass.kernels.triton.tiles import Tile, ceil_div
+from qsubclass.kernels.triton.weight_only import dequantize, fused_linear
+
+_ATEN_ROWS = 2
+"""Up to this many rows, tiled weights use PyTorch's kernel. Its time grows with every row."""
+
+_SLAB_BYTES = 256 << 20
+"""The most of a weight that exists as floats at one time."""
+
+_MAX_INTEGER_K = (1 << 17) - 1
+"""The longest sum of int8 products that is sure to fit in int32."""
+
+
+def weight_only(x: Tensor, weight: Weight, bias: Tensor | None, out: Tensor) -> Tensor:
+    """The fused kernel, or cuBLAS where that is faster."""
+
+    def run(tile: Tile) -> None:
+        (fused if tile.bm else through_cublas)(x, weight, bias, out, tile)
+
+    rows, device = tiles.bucket(x.shape[0]), x.device
+    key = (weight.format, rows, x.dtype, weight.scales.dtype, weight.zeros is None, device)
+    run(
+        fastest(
+            key, lambda: tiles.weight_only(rows, x.dtype, weight.format, chip(device)), run, device
+        )
+    )
+    return out
+
+
+def weight_only_tiled(x: Tensor, weight: Weight, bias: Tensor | None, out: Tensor) -> Tensor:
+    """PyTorch's int4 kernel for a few rows of bf16, which is all it takes; otherwise ours."""
+    codes, scales, _, format = weight
+    all_bf16 = x.dtype == scales.dtype == torch.bfloat16
+    if not (x.is_cuda and all_bf16 and x.shape[0] <= _ATEN_ROWS and codes.data_ptr() % 16 == 0):
+        return weight_only(x, weight, bias, out)
+    if padding := scales.shape[0] * format.group - format.k:
+        x = F.pad(x, (0, padding))
+    result = torch._weight_int4pack_mm(x, codes, format.group, scales)[:, : format.n]
+    return (result.contiguous() if bias is None else result + bias).view(out.shape)
+
+
+def fused(x: Tensor, weight: Weight, bias: Tensor | None, out: Tensor, tile: Tile) -> None:
+    m = x.shape[0]
+    programs = ceil_div(m, tile.bm) * ceil_div(weight.format.n, tile.bn)
+    scratch = None
+    if tile.splits > 1:
+        words = 16 * ceil_div(programs, 16) + programs * tile.splits * tile.bm * tile.bn // 2
+        scratch = x.new_empty(words, dtype=torch.int64)
+    tensors = (x, bias, out, scratch, *weight[:3])
+    settings = (*weight.format, tile.bm, tile.bn, tile.bk, tile.stages)
+    launch(
+        fused_linear, (programs, tile.splits, 1), tensors, (m, tile.splits), settings, tile.warps
+    )
+
+
+def through_cublas(x: Tensor, weight: Weight, bias: Tensor | None, out: Tensor, tile: Tile) -> None:
+    """Dequantize a slab of rows at a time. `out=` also keeps autocast from casting x."""
+    n, k = weight.format.n, weight.format.k
+    height = max(1, _SLAB_BYTES // (k * x.element_size() * tile.bn)) * tile.bn
+    buffer = x.new_empty((min(height, n), k))
+    for first in range(0, n, height):
+        slab, columns = buffer[: n - first], slice(first, first + height)
+        grid = (ceil_div(len(slab), tile.bn) * ceil_div(k, tile.bk), 1, 1)
+        settings = (*weight.format, tile.bn, tile.bk)
+        launch(dequantize, grid, (slab, *weight[:3]), (first // tile.bn,), settings, tile.warps)
+        if bias is None:
+            torch.mm(x, slab.t(), out=out.view(-1, n)[:, columns])
+        else:
+            torch.addmm(bias[columns], x, slab.t(), out=out.view(-1, n)[:, columns])
+
+
+def integer(
+    x: Tensor, weight: Weight, bias: Tensor | None, out: Tensor, input_grid: Tensor | None
+) -> Tensor:
+    """W8A8: round x to int8, on `input_grid` or per token, and multiply on integer tensor cores."""
+    (m, k), n, device = x.shape, weight.format.n, x.device
+    if k > _MAX_INTEGER_K:
+        raise ValueError(
+            f"int8 activations take at most {_MAX_INTEGER_K} input features on CUDA, not {k}: "
+            "the sum could overflow. Use int8_weight_only() for this layer."
+        )
+    rounded = x.new_empty((m, k), dtype=torch.int8)
+    row_stats = x.new_empty((m, 2), dtype=torch.float32)
+    width, warps = (1024, 4) if k <= 2048 else (4096, 16)
+    launch(w8a8.round_rows, (m, 1, 1), (x, input_grid, rounded, row_stats), (), (k, width), warps)
+
+    def run(tile: Tile) -> None:
+        grid = (ceil_div(m, tile.bm) * ceil_div(n, tile.bn), 1, 1)
+        tensors = (rounded, row_stats, input_grid, bias, out, *weight[:3])
+        settings = (n, k, tile.bm, tile.bn, tile.bk, tile.stages)
+        launch(w8a8.integer_linear, grid, tensors, (m,), settings, tile.warps)
+
+    rows = tiles.bucket(m)
+    key = (n, k, rows, input_grid is None, weight.zeros is None, device)
+    run(fastest(key, lambda: tiles.integer(rows, n, chip(device)), run, device))
+    return out

@@ -1,0 +1,68 @@
+"""The tile sizes worth timing for a product. The first of each list is the default."""
+
+from typing import NamedTuple
+
+import torch
+
+from qsubclass.kernels.triton.launch import Chip
+from qsubclass.kernels.triton.operands import Format
+
+
+class Tile(NamedTuple):
+    """One program's share: `bm` tokens by `bn` outputs, `bk` inputs a step, `stages` in flight."""
+
+    bm: int
+    bn: int
+    bk: int
+    warps: int
+    stages: int
+    splits: int = 1
+
+
+CUBLAS = Tile(bm=0, bn=64, bk=128, warps=4, stages=1)
+"""Stands for dequantizing, in tiles of this size, and then calling cuBLAS."""
+
+
+def ceil_div(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+def bucket(rows: int) -> int:
+    """Row counts that share one choice of tile: up to each power of two from 16 to 4096."""
+    return min(max(16, 1 << (rows - 1).bit_length()), 4096)
+
+
+def weight_only(rows: int, dtype: torch.dtype, format: Format, chip: Chip) -> list[Tile]:
+    """Candidates differ in `splits`, which is no compile-time constant, more often than in size."""
+    slow_decode = dtype == torch.float32 or format.group % 16 != 0
+    if rows > (64 if slow_decode else 2048):
+        return [CUBLAS]
+    if slow_decode:
+        tile = Tile(min(rows, 32), 64, 64, 4, 3)
+    elif rows <= 64:
+        tile = Tile(rows, 128, 128, 4, 4)
+    else:
+        tile = Tile(min(rows, 256), 128, 64, 8, 4)
+    tile = tile._replace(bk=max(tile.bk, 32 * format.inner))
+    stage = tile.bk * (tile.bm * dtype.itemsize + tile.bn * (format.bits + 2) // 8)
+    tile = _fit(tile, stage, chip)
+    if tile.stages < 2:
+        return [CUBLAS]
+    programs = ceil_div(rows, tile.bm) * ceil_div(format.n, tile.bn)
+    most = min(16, ceil_div(format.k, 2 * tile.bk))
+    waves = (2, 3, 1) if rows <= 64 else (1,)
+    splits = [max(1, min(most, wave * chip.multiprocessors // programs)) for wave in waves]
+    options = [tile._replace(splits=count) for count in dict.fromkeys(splits)]
+    return options if rows <= 64 else [*options, CUBLAS]
+
+
+def integer(rows: int, n: int, chip: Chip) -> list[Tile]:
+    if rows <= 64:
+        options = [Tile(rows, 32, 512, 4, 4), Tile(rows, 64, 256, 4, 4)]
+    else:
+        options = [Tile(128, 128, 128, 8, 3), Tile(64, 64, 256, 4, 4)]
+    return [_fit(tile, tile.bk * (tile.bm + tile.bn), chip) for tile in options]
+
+
+def _fit(tile: Tile, stage_bytes: int, chip: Chip) -> Tile:
+    return tile._replace(stages=min(tile.stages, chip.shared_memory // stage_bytes))

@@ -1,0 +1,144 @@
+# mypy: allow-untyped-defs
+"""The two kernels that every layout shares: the fused product, and dequantization to memory."""
+
+import triton
+import triton.language as tl
+
+from qsubclass.kernels.triton.pairs import INTERPRETED, narrow
+
+# Marks a word of scratch memory as a live counter, whose value is its low byte.
+_LIVE = tl.constexpr(0x5A3C_96E1_D27B_4800)
+
+
+@triton.jit
+def await_inputs(OVERLAP: tl.constexpr):
+    """Waits for the stream's previous kernel, which on Hopper may still be running."""
+    if OVERLAP:
+        tl.extra.cuda.gdc_wait()
+
+
+@triton.jit
+def admit_next(OVERLAP: tl.constexpr):
+    """Lets the stream's next kernel start, and wait for this one in its own `await_inputs`."""
+    if OVERLAP:
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def _dot(w, x, acc):
+    if INTERPRETED:  # It has no arithmetic on bf16.
+        return tl.dot(w.to(tl.float32), x.to(tl.float32), acc, input_precision="ieee")
+    elif x.dtype == tl.float32:  # Three bf16 terms hold all 24 bits of each operand.
+        return tl.dot(w, x, acc, input_precision="bf16x6")
+    else:
+        return tl.dot(w, x, acc)
+
+
+@triton.jit
+def _arrives_last(counter, seen, splits):
+    """Counts this program in, and says whether all the others of its tile came before it.
+
+    The counter is uninitialised memory, so a call needs no clearing kernel and shares no state with
+    other streams or graphs. `seen` is an earlier reading of it: the first program to arrive swaps
+    that garbage for the live mark, the others' swaps fail, and the last one erases the mark.
+    """
+    garbage = tl.where(seen >> 8 == _LIVE >> 8, 0, seen)
+    tl.atomic_cas(counter, garbage, tl.full([], _LIVE, tl.int64), sem="relaxed")
+    tl.debug_barrier()  # Every thread's partial sums must be written before one thread signals.
+    last = tl.atomic_add(counter, 1, sem="acq_rel") == splits.to(tl.int64) + (_LIVE - 1)
+    tl.store(counter, 0, last)
+    return last
+
+
+@triton.jit
+def _sum_partials(partials, tokens, m, splits, SIZE: tl.constexpr):
+    """Adds the splits in a fixed order, so that the result does not depend on who came last."""
+    total = tl.zeros(partials.shape, tl.float32)
+    batch: tl.constexpr = max(1, min(8, 8192 // SIZE))
+    for first in range(0, splits, batch):
+        for i in tl.static_range(batch):
+            mask = tokens[None, :] < tl.where(first + i < splits, m, 0)
+            total += tl.load(partials + (first + i) * SIZE, mask, 0.0, cache_modifier=".cg")
+    return total
+
+
+@triton.jit
+def store_tile(out, acc, bias, tokens, rows, m, n):
+    """out[tokens, rows] = acc.T + bias[rows]."""
+    if bias is not None:
+        acc += tl.load(bias + rows, rows < n).to(tl.float32)[:, None]
+    pointers = out + tokens.to(tl.int64)[None, :] * n + rows[:, None]
+    tl.store(
+        pointers, narrow(acc, out.dtype.element_ty), (tokens < m)[None, :] & (rows < n)[:, None]
+    )
+
+
+@triton.jit(do_not_specialize=["m", "splits"])
+def fused_linear(
+    x, bias, out, scratch, codes, scales, zeros, m, splits, code_stride, scale_stride, n, k,
+    DECODE: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, INNER: tl.constexpr,
+    ORDER: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+    STAGES: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """out [m, n] = x [m, k] @ W.T + bias, on a grid of (tiles, splits of k).
+
+    The product is taken as W @ x.T: Hopper reads only the left operand from registers, and the
+    right one may be as narrow as 8. `scratch` holds a counter a tile, then float32
+    [tiles, splits, BM, BN]; it is None when k is not split.
+    """
+    tile, split = tl.program_id(0), tl.program_id(1)
+    tokens = tile % tl.cdiv(m, BM) * BM + tl.arange(0, BM)
+    n0 = tile // tl.cdiv(m, BM) * BN
+    steps = tl.cdiv(k, BK)
+    x += tokens.to(tl.int64)[:, None] * k
+    await_inputs(OVERLAP)
+    if scratch is not None:
+        seen = tl.load(scratch + tile, volatile=True)
+
+    acc = tl.zeros([BN, BM], tl.float32)
+    for step in tl.range(steps * split // splits, steps * (split + 1) // splits, num_stages=STAGES):
+        columns = step * BK + tl.arange(0, BK)[None, :]
+        inputs = tl.load(x + columns, (tokens < m)[:, None] & (columns < k), other=0.0)
+        w = DECODE(
+            codes, scales, zeros, code_stride, scale_stride, n, k, n0, step,
+            BITS, GROUP, INNER, inputs.dtype, BN, BK,
+        )  # fmt: skip
+        acc = _dot(w, inputs.trans(), acc)
+
+    admit_next(OVERLAP)
+    if ORDER is not None:
+        acc = ORDER(acc)
+    rows = n0 + tl.arange(0, BN)
+    if scratch is None:
+        store_tile(out, acc, bias, tokens, rows, m, n)
+    else:
+        partials = (scratch + tl.cdiv(tl.num_programs(0), 16) * 16).to(tl.pointer_type(tl.float32))
+        partials += tile.to(tl.int64) * splits * (BM * BN)
+        partials += tl.arange(0, BM)[None, :] * BN + tl.arange(0, BN)[:, None]
+        tl.store(partials + split * (BM * BN), acc, (tokens < m)[None, :])
+        if _arrives_last(scratch + tile, seen, splits):
+            total = _sum_partials(partials, tokens, m, splits, BM * BN)
+            store_tile(out, total, bias, tokens, rows, m, n)
+
+
+@triton.jit(do_not_specialize=["first_tile"])
+def dequantize(
+    out, codes, scales, zeros, first_tile, code_stride, scale_stride, n, k,
+    DECODE: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, INNER: tl.constexpr,
+    ORDER: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """out [any, k] = W from row `first_tile * BN` on, a tile a program."""
+    step = tl.program_id(0) % tl.cdiv(k, BK)
+    n0 = (first_tile + tl.program_id(0) // tl.cdiv(k, BK)) * BN
+    await_inputs(OVERLAP)
+    w = DECODE(
+        codes, scales, zeros, code_stride, scale_stride, n, k, n0, step,
+        BITS, GROUP, INNER, out.dtype.element_ty, BN, BK,
+    )  # fmt: skip
+    if ORDER is not None:
+        w = ORDER(w)
+    rows = n0 + tl.arange(0, BN)[:, None]
+    columns = step * BK + tl.arange(0, BK)[None, :]
+    tl.store(
+        out + (rows - first_tile * BN).to(tl.int64) * k + columns, w, (rows < n) & (columns < k)
+    )

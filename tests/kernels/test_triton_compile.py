@@ -1,0 +1,92 @@
+"""Compiles the launches that each op would make on an A100 and an H100. Needs no GPU."""
+
+import re
+
+import pytest
+import torch
+from reference import random_weight
+
+from qsubclass import Int8PerChannelLayout, MarlinLayout, PlainLayout, TensorCoreTiledLayout
+
+triton = pytest.importorskip("triton")
+
+from triton.backends.compiler import GPUTarget  # noqa: E402
+from triton.compiler import ASTSource  # noqa: E402
+from triton.runtime.jit import mangle_type  # noqa: E402
+
+import qsubclass.kernels.triton as backend  # noqa: E402
+from qsubclass.kernels.triton.launch import Chip  # noqa: E402
+
+CHIPS = {80: Chip(108, 163 << 10, False), 90: Chip(132, 227 << 10, True)}
+
+
+@pytest.fixture(params=CHIPS, ids="sm_{}".format)
+def target(request):
+    return request.param
+
+
+@pytest.fixture
+def compile_op(target, monkeypatch):
+    """compile_op(x, weight) gives the kernels that the product launches, compiled for `target`."""
+    kernels = []
+
+    def compile_only(kernel, grid, tensors, counts, settings, warps):
+        values = (*tensors, *counts, *settings, CHIPS[target].overlaps)
+        signature, constants, attributes = {}, {}, {}
+        for i, (parameter, value) in enumerate(zip(kernel.params, values, strict=True)):
+            if parameter.is_constexpr or value is None:
+                signature[parameter.name], constants[parameter.name] = "constexpr", value
+                continue
+            signature[parameter.name] = mangle_type(value)
+            if torch.is_tensor(value) or (value % 16 == 0 and not parameter.do_not_specialize):
+                attributes[(i,)] = [["tt.divisibility", 16]]
+        source = ASTSource(kernel, signature, constants, attributes)
+        options = {"num_warps": warps, "enable_fp_fusion": False}
+        kernels.append(triton.compile(source, GPUTarget("cuda", target, 32), options))
+        assert kernels[-1].metadata.shared <= CHIPS[target].shared_memory
+
+    def compile_op(x, w, grid=None, int8_inputs=False):
+        op = getattr(backend, f"{w.packing.name}_linear")
+        op(x, *w.parts[:3], None, grid, len(w), *w.spec.scheme[:2], int8_inputs)
+        return kernels
+
+    monkeypatch.setattr(backend.products, "launch", compile_only)
+    monkeypatch.setattr(backend.products, "chip", lambda device: CHIPS[target])
+    return compile_op
+
+
+@pytest.mark.parametrize(
+    "layout, bits, group_size, symmetric, dtype",
+    [
+        (MarlinLayout(), 4, 64, False, torch.bfloat16),
+        (MarlinLayout(), 8, -1, True, torch.float16),
+        (TensorCoreTiledLayout(), 4, 128, False, torch.float16),
+        (PlainLayout(), 3, 64, True, torch.float32),
+        (Int8PerChannelLayout(), 8, -1, False, torch.bfloat16),
+    ],
+)
+def test_fused_kernel(compile_op, target, layout, bits, group_size, symmetric, dtype):
+    weight, _ = random_weight(128, 1024, bits, group_size, symmetric, layout=layout, dtype=dtype)
+    (kernel,) = compile_op(torch.ones(1, 1024, dtype=dtype), weight)
+    assert {80: "mma.sync", 90: "wgmma"}[target] in kernel.asm["ptx"]
+    assert "cp.async" in kernel.asm["ptx"]
+    assert "tf32" not in kernel.asm["ptx"]
+    if target == 90 and dtype != torch.float32:
+        # The decoders' speed rests on this: no weight moves between threads once it is decoded.
+        loop = re.search(r"cp\.async\.wait_group.*wgmma\.mma_async", kernel.asm["ptx"], re.DOTALL)
+        assert not re.search(r"st\.shared|stmatrix|shfl", loop[0])
+
+
+def test_dequantization_kernel(compile_op):
+    weight, _ = random_weight(64, 128, layout=MarlinLayout())
+    (kernel,) = compile_op(torch.ones(4100, 128), weight)
+    assert kernel.name == "dequantize"
+    assert "st.global.v4" in kernel.asm["ptx"]
+
+
+@pytest.mark.parametrize("grid", [None, torch.tensor([0.1, 3.0])], ids=["dynamic", "static"])
+def test_integer_kernels(compile_op, grid):
+    weight, _ = random_weight(128, 512, 8, -1, grid is None, layout=Int8PerChannelLayout())
+    rounding, product = compile_op(torch.ones(64, 512), weight, grid, True)
+    assert "div.rn.f32" in rounding.asm["ptx"]
+    assert "s32.s8.s8" in product.asm["ptx"]
