@@ -9,7 +9,7 @@
 #include <thread>
 #include <vector>
 
-#include "linear.h"
+#include "kernels.h"
 
 using namespace qsubclass;
 
@@ -35,6 +35,11 @@ struct Array {
       if (dtype == Dtype::float16) top = (top & 0x83ff) | (15 - up_to(4)) << 10;
       else top = (top & 0x807f) | (127 - up_to(4)) << 7;
     }
+  }
+
+  void set_minus_infinity(int64_t i) {
+    if (dtype == Dtype::float32) halves[2 * i] = 0, halves[2 * i + 1] = 0xff80;
+    else halves[i] = dtype == Dtype::float16 ? 0xfc00 : 0xff80;
   }
 
   float operator[](int64_t i) const {
@@ -167,6 +172,10 @@ void run_on_threads(int64_t count, ThreadPool::Body body, void* context) {
   for (std::thread& thread : threads) thread.join();
 }
 
+double rounding_error(Dtype dtype) {
+  return dtype == Dtype::float32 ? 0x1p-24 : dtype == Dtype::float16 ? 0x1p-11 : 0x1p-8;
+}
+
 bool check(Problem p) {
   const int64_t n = pick({up_to(20), up_to(150)});
   const Positions at = {p, n};
@@ -203,9 +212,7 @@ bool check(Problem p) {
       weight[row * p.k + k] = double((code ^ flip) - zero) * scales[at.scale(row, group)];
     }
 
-  const double rounding = p.dtype == Dtype::float32   ? 0x1p-24
-                          : p.dtype == Dtype::float16 ? 0x1p-11
-                                                      : 0x1p-8;
+  const double rounding = rounding_error(p.dtype);
   for (int64_t m = 0; m < p.m; ++m) {
     const std::vector<double> inputs = effective_row(p, x, m);
     for (int64_t row = 0; row < n; ++row) {
@@ -227,12 +234,61 @@ bool check(Problem p) {
   return true;
 }
 
+bool check_attention() {
+  const Dtype dtype = Dtype(pick({0, 1, 2}));
+  const int key_heads = up_to(3), group = up_to(3), heads = key_heads * group, length = up_to(300),
+            size = up_to(80);
+  Array q(dtype, heads * size), y = q, k(dtype, key_heads * length * size),
+                                v(dtype, key_heads * length * size), mask(dtype, length);
+  std::vector<bool> hidden(length);
+  for (int s = 1, used = up_to(length); s < length; ++s)
+    if ((hidden[s] = s >= used || pick({0, 0, 1}))) mask.set_minus_infinity(s);
+  const auto cache = [&](Array& array) {
+    return Strided{array.halves.data(), {0, length * size, size}};
+  };
+  const Attention problem = {{q.halves.data(), {0, size, 0}},
+                             cache(k),
+                             cache(v),
+                             {mask.halves.data(), {}},
+                             y.halves.data(),
+                             dtype,
+                             1,
+                             heads,
+                             key_heads,
+                             length,
+                             size,
+                             0.5f};
+  std::thread(decode_attention, problem, ThreadPool{up_to(3), run_on_threads}).join();
+
+  for (int h = 0; h < heads; ++h) {
+    std::vector<double> expected(size);
+    double sum = 0;
+    for (int s = 0; s < length; ++s) {
+      const int at = (h / group * length + s) * size;
+      double dot = 0;
+      for (int d = 0; d < size; ++d) dot += double(q[h * size + d]) * k[at + d];
+      const double weight = hidden[s] ? 0 : std::exp(0.5 * dot + mask[s]);
+      for (int d = 0; d < size; ++d) expected[d] += weight * v[at + d];
+      sum += weight;
+    }
+    for (int d = 0; d < size; ++d) {
+      const double wanted = expected[d] / sum, actual = y[h * size + d];
+      if (std::abs(actual - wanted) <= 1e-6 + rounding_error(dtype) * std::abs(wanted)) continue;
+      std::printf("attention over %d by %d: y[%d, %d] is %g, not %g\n", length, size, h, d, actual,
+                  wanted);
+      return false;
+    }
+  }
+  return true;
+}
+
 }  // namespace
 
 int main() {
   constexpr int kProblems = 1000;
   int failures = 0;
-  for (int i = 0; i < kProblems; ++i) failures += !check(random_problem(Layout(i % 5)));
-  std::printf("%d of %d products are right\n", kProblems - failures, kProblems);
+  for (int i = 0; i < kProblems; ++i)
+    failures += !(i % 11 ? check(random_problem(Layout(i % 5))) : check_attention());
+  std::printf("%d of %d results are right\n", kProblems - failures, kProblems);
   return failures != 0;
 }

@@ -22,23 +22,28 @@ def run(*command, **options):
 
 
 def self_check(folder, compiler, flags, runner=()):
-    sources = build.SOURCES / "linear.cpp", HERE / "cpu_self_check.cpp"
+    sources = (
+        build.SOURCES / "linear.cpp",
+        build.SOURCES / "attention.cpp",
+        HERE / "cpu_self_check.cpp",
+    )
     program = folder / "self_check"
     run(*compiler, *build.FLAGS, *flags, "-pthread", f"-I{build.SOURCES}", *sources, "-o", program)
     # The leak checker needs ptrace, which containers often forbid.
     output = run(*runner, program, env=os.environ | {"ASAN_OPTIONS": "detect_leaks=0"})
-    assert output == "1000 of 1000 products are right\n"
+    assert output == "1000 of 1000 results are right\n"
 
 
 @HOST_PATHS
-def test_products_on_the_other_paths(path):
+def test_the_kernels_on_the_other_paths(path):
     if path.name == cpu.loaded_path():
-        pytest.skip("test_cpu_products.py covers this path")
+        pytest.skip("the other test files run on this path")
     script = (
         "import sys, pytest; from qsubclass.kernels import cpu; "
         f"assert cpu.loaded_path() == {path.name!r}; sys.exit(pytest.main(sys.argv[1:]))"
     )
-    options = "-qx", "-p", "no:cacheprovider", HERE / "test_cpu_products.py"
+    options = "-qx", "-p", "no:cacheprovider", "-k", "not traces and not copy"
+    options += HERE / "test_cpu_products.py", HERE / "test_cpu_attention.py"
     run(sys.executable, "-c", script, *options, env=os.environ | {"QSUBCLASS_CPU_PATH": path.name})
 
 

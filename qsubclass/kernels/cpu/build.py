@@ -110,7 +110,8 @@ def _key(compiler: list[str], path: CpuPath) -> str:
 def _build(compiler: list[str], path: CpuPath, library: Path) -> None:
     """Build beside `library` and rename, so that no process ever sees half a file."""
     with tempfile.TemporaryDirectory(prefix="build-", dir=library.parent) as folder:
-        units = {"linear": path.flags, "binding": ("-isystem", str(_TORCH / "include"))}
+        torch_flags = "-isystem", str(_TORCH / "include")
+        units = {"linear": path.flags, "attention": path.flags, "binding": torch_flags}
         objects = [f"{folder}/{unit}.o" for unit in units]
         commands = [
             [*compiler, "-O2", *FLAGS, *flags, "-c", str(SOURCES / f"{unit}.cpp"), "-o", target]

@@ -13,7 +13,7 @@
 #include <string>
 #include <vector>
 
-#include "linear.h"
+#include "kernels.h"
 
 namespace qsubclass {
 namespace {
@@ -34,7 +34,40 @@ std::string show(const Sizes& sizes) {
 
 std::string show(ScalarType type) { return torch::headeronly::toString(type); }
 
-// One call of an op: collects checked arguments into a Problem, then runs it.
+std::optional<Dtype> dtype_of(const Tensor& tensor) {
+  const ScalarType type = tensor.scalar_type();
+  if (type == ScalarType::Float) return Dtype::float32;
+  if (type == ScalarType::BFloat16) return Dtype::bfloat16;
+  if (type == ScalarType::Half) return Dtype::float16;
+  return std::nullopt;
+}
+
+// A contiguous tensor like `model`, but for the size of its last axis.
+Tensor new_like(const Tensor& model, int64_t last_size) {
+  const auto leading = model.sizes();
+  const int64_t axes = leading.size();
+  std::vector<int64_t> numbers(2 * axes, 1);
+  int64_t *sizes = numbers.data(), *strides = sizes + axes;
+  std::copy(leading.begin(), leading.end(), sizes);
+  sizes[axes - 1] = last_size;
+  for (int64_t i = axes - 1; i > 0; --i)
+    strides[i - 1] = strides[i] * std::max<int64_t>(sizes[i], 1);
+  int32_t dtype;
+  AtenTensorHandle handle;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(model.get(), &dtype));
+  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(axes, sizes, strides, dtype,
+                                                  aoti_torch_device_type_cpu(), 0, &handle));
+  return Tensor(handle);
+}
+
+ThreadPool torch_threads() {
+  const auto run = [](int64_t count, ThreadPool::Body body, void* context) {
+    TORCH_ERROR_CODE_CHECK(torch_parallel_for(0, count, 1, body, context));
+  };
+  return {int(torch::stable::get_num_threads()), run};
+}
+
+// One call of a linear op: collects checked arguments into a Problem, then runs it.
 class Call {
  public:
   Call(Layout layout, const Tensor& x, int64_t bits, int64_t group_size, bool int8_inputs)
@@ -122,13 +155,10 @@ class Call {
 
   Tensor run() {
     const Tensor x = x_.is_contiguous() ? x_ : torch::stable::contiguous(x_);
-    const Tensor y = new_output();
+    const Tensor y = new_like(x_, width_);
     problem_.x = x.const_data_ptr();
     problem_.y = y.mutable_data_ptr();
-    const auto parallel = [](int64_t count, ThreadPool::Body body, void* context) {
-      TORCH_ERROR_CODE_CHECK(torch_parallel_for(0, count, 1, body, context));
-    };
-    linear(problem_, {int(torch::stable::get_num_threads()), parallel});
+    linear(problem_, torch_threads());
     return y;
   }
 
@@ -167,11 +197,8 @@ class Call {
   }
 
   Dtype float_dtype(const char* name, const Tensor& tensor) const {
-    const ScalarType type = tensor.scalar_type();
-    if (type == ScalarType::Float) return Dtype::float32;
-    if (type == ScalarType::BFloat16) return Dtype::bfloat16;
-    if (type == ScalarType::Half) return Dtype::float16;
-    fail(std::string(name) + " must be Float, BFloat16 or Half, not " + show(type));
+    if (const auto dtype = dtype_of(tensor)) return *dtype;
+    fail(std::string(name) + " must be Float, BFloat16 or Half, not " + show(tensor.scalar_type()));
   }
 
   const void* data(const char* name, const Tensor& tensor, ScalarType type, Shape shape) const {
@@ -187,23 +214,6 @@ class Call {
     const void* pointer = tensor.const_data_ptr();
     if (!pointer && tensor.numel()) fail(std::string(name) + " has no storage");
     return pointer;
-  }
-
-  Tensor new_output() const {
-    const auto leading = x_.sizes();
-    const int64_t axes = leading.size();
-    std::vector<int64_t> numbers(2 * axes, 1);
-    int64_t *sizes = numbers.data(), *strides = sizes + axes;
-    std::copy(leading.begin(), leading.end(), sizes);
-    sizes[axes - 1] = width_;
-    for (int64_t i = axes - 1; i > 0; --i)
-      strides[i - 1] = strides[i] * std::max<int64_t>(sizes[i], 1);
-    int32_t dtype;
-    AtenTensorHandle handle;
-    TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(x_.get(), &dtype));
-    TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(axes, sizes, strides, dtype,
-                                                    aoti_torch_device_type_cpu(), 0, &handle));
-    return Tensor(handle);
   }
 
   const Tensor& x_;
@@ -241,6 +251,46 @@ Tensor merged_blocked_linear(const Tensor& x, const Tensor& codes0, const Tensor
   return call.run();
 }
 
+Tensor checked_decode_attention(const Tensor& q, const Tensor& k, const Tensor& v,
+                                const MaybeTensor& mask, double scale) {
+  const auto require = [&](bool valid, const char* rule) {
+    if (!valid)
+      throw std::runtime_error(std::string("qsubclass::decode_attention: ") + rule + "; got q " +
+                               show(q.sizes()) + ", k " + show(k.sizes()) + ", v " +
+                               show(v.sizes()) + (mask ? ", mask " + show(mask->sizes()) : ""));
+  };
+  std::vector<Tensor> copies;
+  const auto strided = [&](const Tensor& given) {
+    require(given.is_cpu() && given.dim() == 4, "every tensor must have 4 axes and be on the CPU");
+    require(dtype_of(q) && dtype_of(given) == dtype_of(q),
+            "all tensors must share one dtype: Float, BFloat16 or Half");
+    const Tensor& tensor =
+        given.stride(3) == 1 ? given : copies.emplace_back(torch::stable::contiguous(given));
+    Strided array = {tensor.const_data_ptr(), {}};
+    const auto sizes = tensor.sizes(), strides = tensor.strides();
+    for (int i = 0; i < 3; ++i) array.strides[i] = sizes[i] == 1 ? 0 : strides[i];
+    return array;
+  };
+  Attention a = {};
+  a.query = strided(q), a.key = strided(k), a.value = strided(v);
+  a.batch = q.size(0), a.heads = q.size(1), a.head_size = q.size(3);
+  a.key_heads = k.size(1), a.positions = k.size(2);
+  require(q.size(2) == 1 && k.size(0) == a.batch && k.size(3) == a.head_size &&
+              k.sizes().equals(v.sizes()) && a.key_heads > 0 && a.heads % a.key_heads == 0,
+          "q must be [B, H, 1, D], and k and v [B, a divisor of H, S, D]");
+  if (mask) {
+    a.mask = strided(*mask);
+    const auto sizes = mask->sizes();
+    require((sizes[0] == 1 || sizes[0] == a.batch) && (sizes[1] == 1 || sizes[1] == a.heads) &&
+                sizes[2] == 1 && sizes[3] == a.positions,
+            "mask must be [B or 1, H or 1, 1, S]");
+  }
+  const Tensor output = new_like(q, a.head_size);
+  a.output = output.mutable_data_ptr(), a.dtype = *dtype_of(q), a.scale = scale;
+  decode_attention(a, torch_threads());
+  return output;
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(qsubclass, CPU, library) {
@@ -250,6 +300,7 @@ STABLE_TORCH_LIBRARY_IMPL(qsubclass, CPU, library) {
   library.impl("marlin_linear", TORCH_BOX(&layout_linear<Layout::marlin>));
   library.impl("int8_linear", TORCH_BOX(&layout_linear<Layout::int8>));
   library.impl("merged_blocked_linear", TORCH_BOX(&merged_blocked_linear));
+  library.impl("decode_attention", TORCH_BOX(&checked_decode_attention));
 }
 
 }  // namespace qsubclass

@@ -1,9 +1,8 @@
 // The skeleton that every layout shares. For each slab of rows: prepare the rows, then let the
 // threads take tasks, each of which decodes a panel, multiplies it and writes its outputs.
-#include "linear.h"
-
 #include "decoders.h"
 #include "int8_rows.h"
+#include "kernels.h"
 #include "multiply.h"
 #include "threads.h"
 

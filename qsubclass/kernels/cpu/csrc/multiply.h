@@ -44,7 +44,7 @@ struct Outputs {
 
   void prefetch_rows(int first, int count) const {
     for (int m = first / digits; m < (first + count) / digits; ++m)
-      for (int64_t i = 0; i < row_bytes; i += kLineBytes) prefetch(y, m * stride + i);
+      prefetch_range(y + m * stride, row_bytes);
   }
 };
 

@@ -6,7 +6,7 @@
 #include <cstring>
 #include <utility>
 
-#include "linear.h"
+#include "kernels.h"
 
 #if defined(QS_AVX_VNNI)
 #define QS_AVX2  // but for its dot product
@@ -70,6 +70,10 @@ QS_INLINE void store(void* to, T value) {
 // The address may lie past the end of an array, where pointer arithmetic is undefined.
 QS_INLINE void prefetch(const void* base, int64_t bytes) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes));
+}
+
+QS_INLINE void prefetch_range(const void* base, int64_t bytes) {
+  for (int64_t i = 0; i < bytes; i += kLineBytes) prefetch(base, i);
 }
 
 // Walks through memory, `stride` bytes a call.

@@ -44,6 +44,23 @@ struct Problem {
   int weight_count;
 };
 
+// A [batch, heads, positions, last] array. The strides are in elements; the last is 1.
+struct Strided {
+  const void* data;
+  int64_t strides[3];
+};
+
+// output = softmax(scale * query @ key.T + mask) @ value, or 0 where every position is masked.
+struct Attention {
+  Strided query;       // [batch, heads, 1, head_size]
+  Strided key, value;  // [batch, key_heads, positions, head_size]
+  Strided mask;        // [batch, heads, 1, positions], or null
+  void* output;        // like query, contiguous
+  Dtype dtype;
+  int64_t batch, heads, key_heads, positions, head_size;
+  float scale;
+};
+
 // run(count, body, context) covers [0, count) with calls of body(begin, end, context).
 struct ThreadPool {
   using Body = void (*)(int64_t begin, int64_t end, void* context);
@@ -52,5 +69,6 @@ struct ThreadPool {
 };
 
 void linear(const Problem& problem, const ThreadPool& pool);
+void decode_attention(const Attention& problem, const ThreadPool& pool);
 
 }  // namespace qsubclass
