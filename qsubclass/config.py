@@ -46,6 +46,20 @@ class RoundingConfig:
     def scheme(self) -> Scheme:
         return Scheme(self.bits, self.group_size, self.symmetric, self.activations)
 
+    @property
+    def quant_method(self) -> str:
+        """With `to_dict`, lets transformers take this as a `quantization_config`.
+
+        transformers reads it just before it looks up the quantizer, which the import registers.
+        """
+        from qsubclass.integrations.transformers import QSubclassConfig
+
+        return QSubclassConfig(self).quant_method
+
+    def to_dict(self) -> dict[str, Any]:
+        """What a model's config records. The weights' own file says how each is quantized."""
+        return {"quant_method": self.quant_method}
+
 
 @dataclass(frozen=True, kw_only=True)
 class GPTQConfig(RoundingConfig):

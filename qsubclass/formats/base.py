@@ -1,0 +1,177 @@
+"""What a checkpoint format is: a module's tensors and a config, to and from `Affine`."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from qsubclass.affine import FLOAT_DTYPES, Affine
+from qsubclass.formats.files import CheckpointError, Entry, TensorFiles
+from qsubclass.formats.settings import Settings
+from qsubclass.layouts.base import Activations, Scheme
+
+WORDS = (torch.int32,)
+INDICES = (torch.int32, torch.int64)
+FLOATS = FLOAT_DTYPES
+
+
+class Matrix(NamedTuple):
+    """One quantized matrix, unpacked, with what happens to its inputs."""
+
+    affine: Affine
+    activations: Activations = None
+    input_grid: Tensor | None = None
+
+
+class Header(NamedTuple):
+    """What is known of a matrix without its values."""
+
+    n: int
+    k: int
+    scheme: Scheme
+    act_order: bool = False
+
+
+@dataclass(frozen=True)
+class Stored:
+    """One module's tensors in a checkpoint."""
+
+    files: TensorFiles
+    name: str
+    device: torch.device | str = "cpu"
+
+    def key(self, part: str) -> str:
+        return f"{self.name}.{part}" if self.name else part
+
+    def __contains__(self, part: str) -> bool:
+        return self.key(part) in self.files.entries
+
+    def error(self, part: str, cause: str) -> CheckpointError:
+        return self.files.error(self.key(part), cause)
+
+    def entry(self, part: str) -> Entry:
+        return self.files.entry(self.key(part))
+
+    def size(self, part: str, dtypes: Sequence[torch.dtype]) -> tuple[int, int]:
+        """The shape of a tensor that must be a matrix."""
+        shape = self.files.entry(self.key(part), dtypes).shape
+        if len(shape) != 2 or 0 in shape:
+            raise self.error(part, f"has shape {list(shape)}, but must be a non-empty matrix")
+        return shape[0], shape[1]
+
+    def expect(self, header: Header, part: str, dtypes: Sequence[torch.dtype], *shape: int) -> None:
+        n, k, (bits, group_size, *_), _ = header
+        reason = f"a [{n}, {k}] weight with bits={bits} and group_size={group_size}"
+        self.files.entry(self.key(part), dtypes, shape, reason)
+
+    def read(self, part: str) -> Tensor:
+        tensor = self.files.read(self.key(part))
+        if tensor.is_floating_point() and not tensor.isfinite().all():
+            raise self.error(part, "is not finite: it holds NaN or infinity")
+        return tensor.to(self.device)
+
+    def affine(
+        self,
+        scheme: Scheme,
+        codes: Tensor,
+        scales: Tensor,
+        zeros: Tensor | None,
+        g_idx_part: str | None = None,
+    ) -> Affine:
+        """From tensors of checked shapes, whose values are in range for having been bit fields."""
+        if zeros is not None and (zeros == 1 << scheme.bits - 1).all():
+            zeros = None
+        if g_idx_part is None or g_idx_part not in self:
+            return Affine.of(codes, scales, zeros, scheme.bits, scheme.group_size)
+        g_idx = self.read(g_idx_part)
+        try:
+            return Affine.checked(codes, scales, zeros, g_idx, scheme.bits, scheme.group_size)
+        except ValueError as error:
+            raise self.error(g_idx_part, f"is out of range or uneven: {error}") from None
+
+
+class Layer(NamedTuple):
+    """A matrix that is about to be written."""
+
+    name: str
+    """The prefix of its tensors."""
+    model_name: str
+    """What transformers calls the module, which for some architectures is another name."""
+    header: Header
+    kind: str = "linear"
+    """One of "linear", "head", "conv1d", "embedding", "expert" and "other"."""
+
+
+class Format(ABC):
+    """An instance reads the checkpoint that its config describes. The class methods write one."""
+
+    name: ClassVar[str]
+    markers: ClassVar[tuple[str, ...]]
+    """Tensors that only a quantized module has."""
+    parts: ClassVar[tuple[str, ...]]
+    """Every tensor that belongs to a quantized weight."""
+    side_config: ClassVar[str | None] = None
+    """A file that repeats the quantization config."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+
+    def modules(self, files: TensorFiles) -> list[str]:
+        """The quantized modules. Tensors say which they are, and the config how to read them."""
+        split = (key.rpartition(".") for key in files.entries)
+        return sorted({module for module, _, part in split if part in self.markers})
+
+    @abstractmethod
+    def describe(self, stored: Stored) -> Header:
+        """Check every dtype and shape against the config, without reading the weight."""
+
+    @abstractmethod
+    def decode(self, stored: Stored, header: Header) -> Matrix:
+        """Read a module that `describe` has passed."""
+
+    @classmethod
+    @abstractmethod
+    def scheme_refusal(cls, scheme: Scheme) -> str | None:
+        """What the format takes instead, if it cannot hold the scheme."""
+
+    @classmethod
+    def refusal(cls, layer: Layer, layers: Sequence[Layer]) -> str | None:
+        """The same for one of a model's `layers`, whose shape is known."""
+        return cls.scheme_refusal(layer.header.scheme)
+
+    @classmethod
+    def cautions(cls, layer: Layer) -> Iterator[str]:
+        """Which known readers will refuse a layer that the format can hold, and why."""
+        yield from ()
+
+    @classmethod
+    @abstractmethod
+    def encode(cls, matrix: Matrix, dtype: torch.dtype) -> dict[str, Tensor]:
+        """A module's tensors, for a model in `dtype`. Raises ValueError if a value is lost."""
+
+    @classmethod
+    @abstractmethod
+    def config(
+        cls, encoded: dict[Layer, dict[str, Tensor]], float_modules: list[str]
+    ) -> dict[str, Any]:
+        """The `quantization_config`. May drop from `encoded` what that config makes redundant."""
+
+
+def word_count(values: int, bits: int) -> int:
+    return -(-values * bits // 32)
+
+
+def fp16_scales(affine: Affine) -> Tensor:
+    """[G, N] scales in the only dtype that GPTQ, AWQ and Marlin files have."""
+    scales = affine.scales.half()
+    if not torch.equal(scales.float(), affine.scales.float()):
+        raise ValueError("stores scales as float16, which cannot hold this layer's exactly")
+    return scales.t()
+
+
+def commonest_scheme(layers: Sequence[Layer]) -> Scheme:
+    return Counter(layer.header.scheme for layer in layers).most_common(1)[0][0]

@@ -1,0 +1,135 @@
+"""Opening a checkpoint folder, and summing it up from its config and headers alone."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from qsubclass.formats import native
+from qsubclass.formats.awq import Awq
+from qsubclass.formats.base import Format, Header, Stored
+from qsubclass.formats.compressed_tensors import CompressedTensors
+from qsubclass.formats.files import CheckpointError, TensorFiles
+from qsubclass.formats.folders import CONFIG, PathLike, find_folder, find_weights
+from qsubclass.formats.gptq import GptqV1, GptqV2
+from qsubclass.formats.marlin import Marlin
+from qsubclass.formats.settings import Settings, find_settings
+from qsubclass.layouts import Scheme
+
+FORMATS: dict[str, type[Format]] = {
+    cls.name: cls for cls in (CompressedTensors, GptqV1, GptqV2, Awq, Marlin)
+}
+
+
+def reader_for(settings: Settings) -> Format:
+    """The format that a quantization config describes."""
+    methods = ("compressed-tensors", "compressed_tensors", "gptq", "awq", "marlin")
+    name = settings.choice("quant_method", methods, settings.method).replace("_", "-")
+    if name == "gptq":
+        usual = "marlin" if settings.flag("is_marlin_format", False) else "gptq"
+        key = "format" if settings.get("format") else "checkpoint_format"
+        name = settings.choice(key, ("gptq", "gptq_v2", "marlin"), usual)
+    return FORMATS[name](settings)
+
+
+class Checkpoint(NamedTuple):
+    folder: Path
+    settings: Settings
+    files: TensorFiles
+    reader: Format | None
+    """None for this library's own format, which a model's own `save_pretrained` writes."""
+
+    @classmethod
+    def open(cls, source: PathLike, **hub_options: Any) -> "Checkpoint":
+        settings = find_settings(find_folder(source, weights=False, **hub_options))
+        if settings is None:
+            raise CheckpointError(
+                f"{source} is not quantized: its {CONFIG} has no quantization_config. Load it with "
+                "transformers, and call qsubclass.quantize_."
+            )
+        reader = None if settings.method == native.KEY else reader_for(settings)
+        folder = find_folder(source, weights=True, **hub_options)
+        files = TensorFiles(find_weights(folder, settings.get("model_file_base_name")))
+        return cls(folder, settings, files, reader)
+
+
+def describe_all(reader: Format, files: TensorFiles) -> dict[str, Header]:
+    """Every quantized module, checked against the config."""
+    headers = {name: reader.describe(Stored(files, name)) for name in reader.modules(files)}
+    if not headers:
+        raise CheckpointError(
+            f"{files.path}: the config says {reader.name!r}, but no tensor is named "
+            f"*.{reader.markers[0]}"
+        )
+    return headers
+
+
+def keys_of(reader: Format, stored: Stored) -> list[str]:
+    return [stored.key(part) for part in reader.parts if part in stored]
+
+
+def is_quantized(source: PathLike, **hub_options: Any) -> bool:
+    """Whether a folder or hub name has a quantization config of any kind. Fetches no weights."""
+    return find_settings(find_folder(source, weights=False, **hub_options)) is not None
+
+
+class LayerInfo(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    """[N, K], or [E, N, K] for experts that are stored together"""
+    scheme: Scheme
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Summary:
+    """A checkpoint's format, its quantized layers, and the bytes of everything else."""
+
+    format: str
+    layers: list[LayerInfo]
+    float_bytes: int
+
+    @property
+    def quantized_bytes(self) -> int:
+        return sum(layer.nbytes for layer in self.layers)
+
+    def __str__(self) -> str:
+        rows = [("layer", "shape", "scheme", "bytes")] + [
+            (name, " x ".join(map(str, shape)), describe_scheme(scheme), f"{nbytes:,}")
+            for name, shape, scheme, nbytes in self.layers
+        ]
+        a, b, c, d = (max(map(len, column)) for column in zip(*rows, strict=True))
+        lines = [f"{w:<{a}}  {x:<{b}}  {y:<{c}}  {z:>{d}}" for w, x, y, z in rows]
+        total = (
+            f"{self.format}: {len(self.layers)} quantized layers in {self.quantized_bytes:,} "
+            f"bytes, and {self.float_bytes:,} bytes of other tensors"
+        )
+        return "\n".join([*lines, total])
+
+
+def describe_scheme(scheme: Scheme) -> str:
+    groups = "ungrouped" if scheme.group_size == -1 else f"group {scheme.group_size}"
+    words = [f"int{scheme.bits}", groups, "symmetric" if scheme.symmetric else "asymmetric"]
+    return ", ".join(words + [f"{scheme.activations} inputs"] * bool(scheme.activations))
+
+
+def inspect(source: PathLike, **hub_options: Any) -> Summary:
+    """Sum up a checkpoint folder, a hub name, or a file from `save`, without reading weights."""
+    if Path(source).expanduser().is_file():
+        files, reader = TensorFiles(Path(source).expanduser()), None
+    else:
+        _, _, files, reader = Checkpoint.open(source, **hub_options)
+    if reader is None:
+        saved = native.SavedModule(files)
+        found = {n: (w.batch, w.header, saved.keys_of(n)) for n, w in saved.weights.items()}
+    else:
+        headers = describe_all(reader, files)
+        found = {n: ((), h, keys_of(reader, Stored(files, n))) for n, h in headers.items()}
+    layers = [
+        LayerInfo(name, (*batch, n, k), scheme, sum(files.entries[key].nbytes for key in keys))
+        for name, (batch, (n, k, scheme, _), keys) in found.items()
+    ]
+    layers.sort(
+        key=lambda layer: [part.zfill(9) * part.isdigit() or part for part in layer.name.split(".")]
+    )
+    rest = sum(entry.nbytes for entry in files.entries.values()) - sum(one.nbytes for one in layers)
+    return Summary(reader.name if reader else native.KEY, layers, rest)

@@ -1,0 +1,368 @@
+"""compressed-tensors checkpoints. Their codes and zero points are signed: q - 2^(bits - 1).
+
+pack-quantized: weight_packed, int32 [N, K * bits/32], each row a bit stream of unsigned codes;
+weight_zero_point, int32 [N * bits/32, G], each column a stream; weight_shape; weight_g_idx.
+int-quantized: weight, int8 [N, K]; weight_zero_point, int8, shaped like the scale.
+Both: weight_scale, [N, G] or [1]; for static inputs, input_scale and input_zero_point, [1].
+"""
+
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qsubclass.affine import BITS, group_count
+from qsubclass.bits import pack_bits, unpack_bits
+from qsubclass.diagnostics import warn_once
+from qsubclass.formats.base import (
+    FLOATS,
+    INDICES,
+    WORDS,
+    Format,
+    Header,
+    Layer,
+    Matrix,
+    Stored,
+    word_count,
+)
+from qsubclass.formats.files import TensorFiles
+from qsubclass.formats.settings import Settings
+from qsubclass.layouts.base import Activations, Scheme
+
+_PACKED, _BYTES = "pack-quantized", "int-quantized"
+_INT8 = (torch.int8,)
+
+
+class CompressedTensors(Format):
+    name = "compressed-tensors"
+    markers = ("weight_packed", "weight_scale", "weight_shape", "weight_zero_point")
+    parts = (*markers, "weight", "weight_g_idx", "input_scale", "input_zero_point")
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        for key in (
+            "kv_cache_scheme",
+            "transform_config",
+            "sparsity_config",
+            "moe_sparsity_config",
+        ):
+            section = settings.section(key)
+            # Sparse weights that are stored dense are just weights.
+            if section.values and str(section.get("format")).lower() != "dense":
+                raise settings.error(f"{key} is set, which is not supported")
+        groups = settings.section("config_groups")
+        self._groups = [groups.section(name) for name in groups.values]
+        self._ignored = settings.names("ignore")
+        self._by_target: dict[str, Settings] = {}
+        for group in self._groups:
+            group.choice("format", (_PACKED, _BYTES), settings.get("format"))
+            _scheme(group)
+            for target in group.names("targets"):
+                self._by_target.setdefault(target, group)
+        self._patterns = {
+            target: settings.pattern(target[3:])
+            for target in (*self._by_target, *self._ignored)
+            if target.startswith("re:")
+        }
+
+    def modules(self, files: TensorFiles) -> list[str]:
+        split = (key.rpartition(".") for key, one in files.entries.items() if one.dtype in _INT8)
+        unscaled = {module for module, _, part in split if part == "weight"}
+        return sorted(unscaled.union(super().modules(files)))
+
+    def _group(self, stored: Stored) -> Settings:
+        """An exact name outranks a pattern, and that a class."""
+        name = stored.name
+        matches = [name, *(key for key, regex in self._patterns.items() if regex.match(name))]
+        if any(match in self._ignored for match in matches):
+            raise stored.error("weight_scale", "belongs to a module that the config ignores")
+        for target in (*matches, "Embedding" if "embed_tokens" in name else "Linear", "Linear"):
+            if target in self._by_target:
+                return self._by_target[target]
+        if len(self._groups) == 1:  # its targets may be classes, or names that transformers changed
+            return self._groups[0]
+        raise stored.error("weight_scale", "belongs to a module that no config group targets")
+
+    def describe(self, stored: Stored) -> Header:
+        group = self._group(stored)
+        scheme = _scheme(group)
+        if group.choice("format", (_PACKED, _BYTES), self.settings.get("format")) == _BYTES:
+            n, k = stored.size("weight", _INT8)
+            header = Header(n, k, scheme, "weight_g_idx" in stored)
+        else:
+            header = _packed_header(stored, scheme)
+        n, k = header.n, header.k
+        weights, groups = group.section("weights"), group_count(k, scheme.group_size)
+        _expect_grid(stored, header, "weight_scale", FLOATS, _strategy(weights) == "tensor")
+        if "weight_zero_point" in stored or not scheme.symmetric:
+            if stored.entry("weight_zero_point").dtype in _INT8:
+                _expect_grid(
+                    stored, header, "weight_zero_point", _INT8, _strategy(weights) == "tensor"
+                )
+            else:
+                words = _stream_words(n, scheme.bits, stored.size("weight_zero_point", WORDS)[0])
+                stored.expect(header, "weight_zero_point", WORDS, words, groups)
+        shuffled = str(weights.get("actorder")).lower() in ("group", "dynamic", "true")
+        if "weight_g_idx" in stored or (shuffled and groups > 1):
+            stored.expect(header, "weight_g_idx", INDICES, k)
+        if scheme.activations == "int8_static":
+            _expect_grid(stored, header, "input_scale", FLOATS, True)
+            asymmetric = not group.section("input_activations").flag("symmetric", True)
+            if asymmetric or "input_zero_point" in stored:
+                _expect_grid(stored, header, "input_zero_point", (*_INT8, *INDICES), True)
+        elif "input_scale" in stored:
+            raise stored.error("input_scale", "is there, but the config has no static inputs")
+        return header
+
+    def decode(self, stored: Stored, header: Header) -> Matrix:
+        n, k, scheme, _ = header
+        shape = (n, group_count(k, scheme.group_size))
+
+        def per_row(grid: Tensor) -> Tensor:
+            return grid.reshape(1, 1).repeat(shape) if grid.numel() == 1 else grid.reshape(shape)
+
+        if "weight_packed" in stored:
+            codes = _unpack(stored.read("weight_packed"), scheme.bits, k)
+        else:
+            codes = _unsigned(stored, "weight", scheme.bits)
+        zeros = None
+        if "weight_zero_point" in stored and stored.entry("weight_zero_point").dtype in _INT8:
+            zeros = per_row(_unsigned(stored, "weight_zero_point", scheme.bits))
+        elif "weight_zero_point" in stored:
+            zeros = _unpack(stored.read("weight_zero_point").t(), scheme.bits, n).t()
+        scales = per_row(stored.read("weight_scale"))
+        affine = stored.affine(scheme, codes, scales, zeros, "weight_g_idx")
+        grid = _input_grid(stored) if scheme.activations == "int8_static" else None
+        return Matrix(affine, scheme.activations, grid)
+
+    @classmethod
+    def scheme_refusal(cls, scheme: Scheme) -> str | None:
+        return None
+
+    @classmethod
+    def cautions(cls, layer: Layer) -> Iterator[str]:
+        _, k, scheme, act_order = layer.header
+        if act_order:
+            yield "compressed-tensors 0.21 and vLLM no longer read act-order (weight_g_idx)"
+        if k % scheme.group_size:
+            yield "transformers and vLLM need input widths that are a multiple of the group size"
+        if scheme.bits not in (4, 8):
+            yield "vLLM's Marlin kernels take only 4 and 8 bits"
+        if scheme.activations and not _is_w8a8(scheme):
+            yield "vLLM does not read int8 activations with one scale a group"
+        if layer.kind == "conv1d":
+            yield "transformers does not read quantized Conv1D layers in this format; try 'gptq'"
+        if layer.kind == "embedding":
+            yield "transformers does not read a quantized head that is tied to the embedding"
+        if layer.kind == "expert" and (not scheme.symmetric or scheme.activations):
+            yield "transformers reads experts only if symmetric and weight-only"
+
+    @classmethod
+    def encode(cls, matrix: Matrix, dtype: torch.dtype) -> dict[str, Tensor]:
+        affine, activations, grid = matrix
+        tensors = {"weight_scale": _in_dtype(affine.scales, dtype)}
+        if _is_w8a8(Scheme(affine.bits, affine.group_size, activations=activations)):
+            tensors["weight"] = (affine.codes ^ 128).to(torch.int8)
+            zeros = (affine.zeros ^ 128).to(torch.int8)
+        else:
+            tensors["weight_packed"] = pack_bits(affine.codes, affine.bits)
+            tensors["weight_shape"] = torch.tensor(affine.codes.shape)
+            zeros = pack_bits(affine.zeros.t(), affine.bits).t()
+        if not affine.symmetric:
+            tensors["weight_zero_point"] = zeros
+        if affine.g_idx is not None:
+            tensors["weight_g_idx"] = affine.g_idx
+        if grid is not None:
+            tensors["input_scale"] = _in_dtype(grid[:1], dtype)
+            tensors["input_zero_point"] = grid[1:].to(torch.int8)
+            if not torch.equal(tensors["input_zero_point"].float(), grid[1:]):
+                raise ValueError(f"needs an int8 input zero point, not {grid[1].item()}")
+        return tensors
+
+    @classmethod
+    def config(
+        cls, encoded: dict[Layer, dict[str, Tensor]], float_modules: list[str]
+    ) -> dict[str, Any]:
+        per_tensor = _collapse_uniform_grids([t for t in encoded.values() if "weight" in t])
+        static = [tensors for tensors in encoded.values() if "input_scale" in tensors]
+        symmetric_inputs = not any(tensors["input_zero_point"].any() for tensors in static)
+        for tensors in static if symmetric_inputs else ():
+            del tensors["input_zero_point"]
+
+        members: dict[tuple[Scheme, bool], list[Layer]] = {}
+        for layer in encoded:
+            members.setdefault((layer.header.scheme, layer.header.act_order), []).append(layer)
+        groups = [
+            {
+                "targets": _targets(layers, only_group=len(members) == 1),
+                "format": _BYTES if _is_w8a8(scheme) else _PACKED,
+                "weights": _weight_fields(scheme, act_order, per_tensor and _is_w8a8(scheme)),
+                "input_activations": _input_fields(scheme, symmetric_inputs),
+                "output_activations": None,
+            }
+            for (scheme, act_order), layers in members.items()
+        ]
+        formats = {group["format"] for group in groups}
+        return {
+            "quant_method": "compressed-tensors",
+            "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+            "quantization_status": "compressed",
+            "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
+            "ignore": float_modules,
+            "kv_cache_scheme": None,
+        }
+
+
+# Reading
+
+
+def _strategy(fields: Settings) -> str:
+    implied = {None: "tensor", -1: "channel"}.get(fields.group_size(), "group")
+    return fields.choice("strategy", ("tensor", "channel", "group", "token"), implied)
+
+
+def _scheme(group: Settings) -> Scheme:
+    weights = group.section("weights")
+    if group.get("output_activations"):
+        raise group.error("output_activations is set, which is not supported")
+    if not weights.values:
+        raise group.error("a group without quantized weights is not supported")
+    weights.choice("type", ("int",), "int")
+    strategy = weights.choice("strategy", ("tensor", "channel", "group"), _strategy(weights))
+    group_size = weights.group_size() if strategy == "group" else -1
+    if group_size is None:
+        raise weights.error("strategy is 'group', but group_size is missing")
+    bits, symmetric = weights.choice("num_bits", BITS, 8), weights.flag("symmetric", True)
+    return Scheme(bits, group_size, symmetric, _activations(group, group_size))
+
+
+def _activations(group: Settings, group_size: int) -> Activations:
+    inputs = group.section("input_activations")
+    if not inputs.values:
+        return None
+    inputs.choice("type", ("int",), "int")
+    inputs.choice("num_bits", (8,), 8)
+    if not inputs.flag("dynamic", False):
+        inputs.choice("strategy", ("tensor",), _strategy(inputs))
+        return "int8_static"
+    inputs.choice("symmetric", (True,), True)
+    strategy = inputs.choice("strategy", ("token", "group", "tensor"), _strategy(inputs))
+    if {"token": -1, "group": inputs.group_size()}.get(strategy) != group_size:
+        warn_once(
+            f"{inputs.where}: the strategy is {strategy!r}, but activations will get one scale for "
+            "each token and weight group, so outputs differ slightly from other readers'."
+        )
+    return "int8"
+
+
+def _packed_header(stored: Stored, scheme: Scheme) -> Header:
+    _, words = stored.size("weight_packed", WORDS)
+    stored.files.entry(stored.key("weight_shape"), INDICES, (2,), "a matrix")
+    n, k = stored.read("weight_shape").tolist()
+    if min(n, k) < 1:
+        raise stored.error("weight_shape", f"must be positive, not {[n, k]}")
+    header = Header(n, k, scheme, "weight_g_idx" in stored)
+    stored.expect(header, "weight_packed", WORDS, n, _stream_words(k, scheme.bits, words))
+    return header
+
+
+def _expect_grid(
+    stored: Stored, header: Header, part: str, dtypes: tuple[torch.dtype, ...], single: bool
+) -> None:
+    """One value, or one for each row and group. Old writers leave out axes of length 1."""
+    shape = (1,) if single else (header.n, group_count(header.k, header.scheme.group_size))
+    found = stored.entry(part).shape
+    alike = math.prod(found) == math.prod(shape) and (single or found == shape[:1])
+    stored.expect(header, part, dtypes, *(found if alike else shape))
+
+
+def _stream_words(count: int, bits: int, found: int) -> int:
+    """Words that `count` values take. Old releases put ten 3-bit values in each."""
+    return found if bits == 3 and found == -(-count // 10) else word_count(count, bits)
+
+
+def _unpack(words: Tensor, bits: int, count: int) -> Tensor:
+    if words.shape[-1] == word_count(count, bits):
+        return unpack_bits(words, bits, count)
+    return unpack_bits(words[..., None], bits, 10).flatten(1)[:, :count]
+
+
+def _unsigned(stored: Stored, part: str, bits: int) -> Tensor:
+    values = stored.read(part).view(torch.uint8) + (1 << bits - 1)
+    if bits < 8 and values.max() >= 1 << bits:
+        raise stored.error(part, f"holds values that do not fit the config's {bits} bits")
+    return values
+
+
+def _input_grid(stored: Stored) -> Tensor:
+    scale = stored.read("input_scale").item()
+    zero = stored.read("input_zero_point").item() if "input_zero_point" in stored else 0
+    if scale <= 0:
+        raise stored.error("input_scale", f"must be positive, not {scale}")
+    if not -128 <= zero <= 127:
+        raise stored.error("input_zero_point", f"must lie in -128..127, not at {zero}")
+    return torch.tensor([scale, zero], dtype=torch.float32, device=stored.device)
+
+
+# Writing
+
+
+def _is_w8a8(scheme: Scheme) -> bool:
+    return scheme.activations is not None and scheme[:2] == (8, -1)
+
+
+def _in_dtype(scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """In the model's dtype, as readers expect, unless that would change them."""
+    cast = scales.to(dtype)
+    return cast if torch.equal(cast.float(), scales.float()) else scales
+
+
+def _collapse_uniform_grids(modules: list[dict[str, Tensor]]) -> bool:
+    """If every module's rows share one scale and zero point, keep just that, and say so."""
+    names = ("weight_scale", "weight_zero_point")
+    grids = [(tensors, name) for tensors in modules for name in names if name in tensors]
+    if not all((tensors[name] == tensors[name][0]).all() for tensors, name in grids):
+        return False
+    for tensors, name in grids:
+        tensors[name] = tensors[name][0]
+    return True
+
+
+def _targets(layers: list[Layer], only_group: bool) -> list[str]:
+    targets = set()
+    for layer in layers:
+        if only_group and layer.kind in ("linear", "head", "expert"):
+            targets.add("Linear")
+        elif layer.kind == "expert":  # transformers finds the experts' group by such a pattern
+            pattern = re.sub(r"(.*\\\.)\d+\b", r"\1\\d+", re.escape(layer.name))
+            targets.add(f"re:{pattern}$")
+        else:
+            targets.update((layer.name, layer.model_name))
+    return sorted(targets)
+
+
+def _weight_fields(scheme: Scheme, act_order: bool, per_tensor: bool) -> dict[str, Any]:
+    fields = _grid_fields(scheme.bits, scheme.group_size, "tensor" if per_tensor else "channel")
+    order = "group" if act_order else None
+    return {**fields, "symmetric": scheme.symmetric, "dynamic": False, "actorder": order}
+
+
+def _input_fields(scheme: Scheme, symmetric: bool) -> dict[str, Any] | None:
+    if scheme.activations == "int8_static":
+        return {**_grid_fields(8, -1, "tensor"), "symmetric": symmetric, "dynamic": False}
+    if scheme.activations == "int8":
+        return {**_grid_fields(8, scheme.group_size, "token"), "symmetric": True, "dynamic": True}
+    return None
+
+
+def _grid_fields(bits: int, group_size: int, ungrouped: str) -> dict[str, Any]:
+    grouped = group_size != -1
+    return {
+        "num_bits": bits,
+        "type": "int",
+        "strategy": "group" if grouped else ungrouped,
+        "group_size": group_size if grouped else None,
+    }

@@ -1,0 +1,62 @@
+"""Checkpoints of the original Marlin kernel: symmetric 4 bits, already in `MarlinLayout`'s order.
+
+B: int32 [K/16, 2N]. s: float16 [G, N]. The config is GPTQ's.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from qsubclass.affine import group_count
+from qsubclass.formats.base import FLOATS, WORDS, Header, Layer, Matrix, Stored, fp16_scales
+from qsubclass.formats.gptq import GptqV2
+from qsubclass.layouts import Packed, Scheme
+from qsubclass.layouts.marlin import MarlinLayout
+
+
+class Marlin(GptqV2):
+    name = "marlin"
+    # GPTQ's tensors mark a module too, so that a mislabelled file is reported as lacking B.
+    markers = ("B", "qweight")
+    parts = ("B", "s", "workspace")
+
+    def describe(self, stored: Stored) -> Header:
+        tiles, _ = stored.size("B", WORDS)
+        groups, n = stored.size("s", FLOATS)
+        header = Header(n, 16 * tiles, self.scheme(stored, groups))
+        if refusal := self.refusal(Layer(stored.name, stored.name, header), []):
+            raise stored.error("B", f"holds {header.scheme} of [{n}, {header.k}]; Marlin {refusal}")
+        stored.expect(header, "B", WORDS, tiles, 2 * n)
+        stored.expect(header, "s", FLOATS, group_count(header.k, header.scheme.group_size), n)
+        return header
+
+    def decode(self, stored: Stored, header: Header) -> Matrix:
+        packed = Packed(stored.read("B"), stored.read("s"), None)
+        return Matrix(MarlinLayout().unpack(packed, header.n, header.k, header.scheme))
+
+    @classmethod
+    def scheme_refusal(cls, scheme: Scheme) -> str | None:
+        if scheme not in (Scheme(4, 128), Scheme(4, -1)):
+            return "takes symmetric 4 bits with group_size 128 or -1, and exact activations"
+        return None
+
+    @classmethod
+    def refusal(cls, layer: Layer, layers: Sequence[Layer]) -> str | None:
+        n, k, scheme, act_order = layer.header
+        if reason := cls.scheme_refusal(scheme):
+            return reason
+        if k % 128 or n % 256:
+            return "needs an input width divisible by 128 and an output width divisible by 256"
+        return "has no place for act-order" if act_order else None
+
+    @classmethod
+    def cautions(cls, layer: Layer) -> Iterator[str]:
+        if layer.kind == "embedding":
+            yield "no other Marlin reader takes a quantized embedding or tied head"
+
+    @classmethod
+    def encode(cls, matrix: Matrix, dtype: torch.dtype) -> dict[str, Tensor]:
+        packed = MarlinLayout().pack(replace(matrix.affine, scales=fp16_scales(matrix.affine).t()))
+        return {"B": packed.codes, "s": packed.scales}

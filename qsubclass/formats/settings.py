@@ -1,0 +1,115 @@
+"""Finding a checkpoint's quantization config, and reading typed values from it."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from qsubclass.formats.files import CheckpointError, read_json
+from qsubclass.formats.folders import CONFIG, SIDE_CONFIGS
+
+CONFIG_KEYS = ("quantization_config", "compression_config")
+
+_ALIASES = {
+    "quant_method": ("method",),
+    "bits": ("w_bit", "wbits"),
+    "group_size": ("q_group_size",),
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A JSON object from a config. Words may be in any letter case; null means absent."""
+
+    values: dict[str, Any]
+    where: str
+
+    def error(self, cause: str) -> CheckpointError:
+        return CheckpointError(f"{self.where}: {cause}")
+
+    def get(self, key: str, default: Any = None) -> Any:
+        found = (self.values.get(name) for name in (key, *_ALIASES.get(key, ())))
+        return next((value for value in found if value is not None), default)
+
+    def choice(self, key: str, allowed: Collection[Any], default: Any = None) -> Any:
+        """The member of `allowed` that the value spells."""
+        value = self.get(key, default)
+        for option in allowed:
+            if _word(option) == _word(value):
+                return option
+        shown = ", ".join(repr(option) for option in allowed if option is not None)
+        problem = f"{key} is missing" if value is None else f"{key}={value!r} is not supported"
+        raise self.error(f"{problem}; this library reads {shown}")
+
+    def flag(self, key: str, default: bool) -> bool:
+        return self.choice(key, (True, False), default)
+
+    def group_size(self) -> int | None:
+        value = self.get("group_size")
+        if value is not None and not re.fullmatch(r"-1|[1-9]\d{0,8}", _word(value)):
+            raise self.error(f"group_size must be a positive integer or -1, not {value!r}")
+        return None if value is None else int(_word(value))
+
+    def section(self, key: str) -> "Settings":
+        values = self.values.get(key) or {}
+        if not isinstance(values, dict):
+            raise self.error(f"{key} must be a JSON object, not {values!r}")
+        return Settings(values, f"{self.where}, {key}")
+
+    def names(self, key: str) -> list[str]:
+        value = self.get(key, [])
+        names = value if isinstance(value, list) else [value]
+        if not all(isinstance(name, str) for name in names):
+            raise self.error(f"{key} must be a list of strings, not {value!r}")
+        return names
+
+    def pattern(self, text: str) -> re.Pattern[str]:
+        try:
+            return re.compile(text)
+        except (re.error, OverflowError, RecursionError) as error:
+            raise self.error(f"{text!r} is not a valid regular expression: {error}") from None
+
+    @property
+    def method(self) -> str:
+        """`quant_method`. Old GPTQ and AWQ files have none, and differ only in their other keys."""
+        if self.get("quant_method") is not None:
+            return _word(self.get("quant_method"))
+        if "config_groups" in self.values:
+            return "compressed-tensors"
+        if self.get("load_in_4bit") or self.get("load_in_8bit"):
+            return "bitsandbytes"
+        awq_keys = {"w_bit", "q_group_size", "zero_point"}
+        is_awq = _word(self.get("version")).startswith("gem") or self.values.keys() == awq_keys
+        return "awq" if is_awq else "gptq"
+
+
+def _word(value: object) -> str:
+    whole = isinstance(value, float) and value.is_integer()
+    return f"{value:.0f}" if whole else str(value).strip().lower()
+
+
+def find_settings(folder: Path) -> Settings | None:
+    """The folder's quantization config, or None for a float model."""
+    file = folder / CONFIG
+    if not file.is_file():
+        raise CheckpointError(f"{file} is missing, so this is not a transformers model's folder")
+    config = Settings(read_json(file), str(file))
+    holders = (config, config.section("text_config"))
+    sections = (holder.section(key) for holder in holders for key in CONFIG_KEYS)
+    main = next((section for section in sections if section.values), None)
+    beside = next((folder / name for name in SIDE_CONFIGS if (folder / name).is_file()), None)
+    if beside is None or (main is not None and main.method not in ("gptq", "marlin", "awq")):
+        return main
+    side = Settings(read_json(beside), str(beside))
+    return side if main is None else _merge(main, side)
+
+
+def _merge(main: Settings, side: Settings) -> Settings:
+    """Readers differ on which file wins, so a disagreement that changes the values is an error."""
+    for keys in (("bits",), ("group_size",), ("format", "checkpoint_format")):
+        ours, theirs = (next(filter(None, map(one.get, keys)), None) for one in (main, side))
+        if ours is not None and theirs is not None and _word(ours) != _word(theirs):
+            raise side.error(f"{keys[-1]}={theirs!r}, but {main.where} says {ours!r}")
+    stated = {key: value for key, value in side.values.items() if value is not None}
+    return Settings({**main.values, **stated}, f"{main.where} with {Path(side.where).name}")
