@@ -10,10 +10,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qsubclass.bits import pack_bits, unpack_bits
-
-__all__ = ["pack_bits", "unpack_bits"]
-
 BITS = (2, 3, 4, 8)
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 

@@ -44,3 +44,23 @@ def assert_near(actual, expected, tolerance=None):
     assert actual.shape == expected.shape
     error = (actual.double() - expected.double()).norm() / expected.double().norm().clamp(min=1e-30)
     assert error < (tolerance or TOLERANCE[actual.dtype])
+
+
+def tiny_llama(layers=2, **changes):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "intermediate_size": 160, "vocab_size": 128}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.LlamaConfig(num_hidden_layers=layers, **(sizes | heads | changes))
+    return transformers.LlamaForCausalLM(config).eval()
+
+
+def byte_tokenizer(**options):
+    """A real transformers tokenizer with one token a byte, made without a download."""
+    transformers = pytest.importorskip("transformers")
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+    vocabulary = {byte: i for i, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    core = Tokenizer(models.BPE(vocabulary, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, **options)

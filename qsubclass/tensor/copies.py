@@ -118,6 +118,16 @@ def _in_form_of(target: AffineQuantizedTensor, source: AffineQuantizedTensor) ->
     return storage.repack(source.parts, theirs, ours.layout, convert)
 
 
+@implements(aten.is_pinned.default)
+def is_pinned(w: AffineQuantizedTensor, device: torch.device | None = None) -> bool:
+    return w._codes.is_pinned()
+
+
+@implements(aten._pin_memory.default)
+def pin_memory(w: AffineQuantizedTensor, device: torch.device | None = None) -> Tensor:
+    return w.with_parts(w.parts.map(Tensor.pin_memory))
+
+
 @implements(aten.equal.default)
 def equal(a: Tensor, b: Tensor) -> bool:
     dense = (w.dequantize() if isinstance(w, AffineQuantizedTensor) else w for w in (a, b))

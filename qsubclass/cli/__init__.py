@@ -1,0 +1,59 @@
+"""The `qsubclass` command: results on standard output, everything else on standard error."""
+
+import contextlib
+import json
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from qsubclass.cli.arguments import make_parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command, and return its exit status."""
+    args = make_parser().parse_args(argv)
+    try:
+        with contextlib.nullcontext() if args.debug else _quiet_libraries():
+            result, text = args.run(args)
+        print(json.dumps(result, indent=1) if args.json else text, flush=True)
+    except KeyboardInterrupt:
+        _say("interrupted")
+        return 130
+    except BrokenPipeError:  # `| head`; without this, Python complains again as it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except Exception as error:
+        if args.debug:
+            raise
+        expected = isinstance(error, ValueError | OSError | ImportError)
+        _say("error:", error if expected else f"{type(error).__name__}: {error} (try --debug)")
+        return 1
+    return 0
+
+
+def _say(*words: object) -> None:
+    """One line. Messages quote names from files, which must not drive the terminal."""
+    line = " ".join(" ".join(map(str, words)).split())
+    print("qsubclass:", "".join(c if c.isprintable() else "?" for c in line), file=sys.stderr)
+
+
+@contextlib.contextmanager
+def _quiet_libraries() -> Iterator[None]:
+    """Hide other libraries' logs and deprecations, and show each warning as one line."""
+
+    def show(message: Any, *where: Any, **stream: Any) -> None:
+        _say("warning:", message)
+
+    level = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)
+            warnings.simplefilter("ignore", DeprecationWarning)
+            warnings.showwarning = show
+            yield
+    finally:
+        logging.disable(level)

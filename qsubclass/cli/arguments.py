@@ -1,0 +1,96 @@
+"""The command line's grammar and help."""
+
+import argparse
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from qsubclass import __version__
+from qsubclass.affine import BITS
+from qsubclass.cli import commands
+from qsubclass.formats import FORMATS
+
+_MODEL = "a folder, or a name on the Hugging Face Hub"
+_TEXT = "a .txt, .jsonl or .csv file"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"qsubclass: error: {message} (see `{self.prog} --help`)\n")
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="qsubclass",
+        description="Quantize, check, run and convert transformers models.",
+        epilog="example: qsubclass quantize HuggingFaceTB/SmolLM2-135M-Instruct smol-int4",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"qsubclass {__version__}")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, run: Callable[..., Any]) -> Callable[..., Any]:
+        sub = subparsers.add_parser(
+            name, help=run.__doc__, description=run.__doc__, allow_abbrev=False
+        )
+        sub.set_defaults(run=run)
+        sub.add_argument("model", metavar="MODEL", help=_MODEL)
+        sub.add_argument("--json", action="store_true", help="print the result as JSON")
+        sub.add_argument("--debug", action="store_true", help="show tracebacks and library logs")
+
+        def add(*names: str, help: str, **options: Any) -> None:
+            default = " (default: %(default)s)" if options.get("default") is not None else ""
+            sub.add_argument(*names, help=help + default, **options)
+
+        return add
+
+    add = command("quantize", commands.quantize)
+    _output_options(add)
+    add("--calibration", metavar="FILE", help=f"{_TEXT}; without one, the model writes its own")
+    add("--bits", type=int, choices=BITS, default=4, help="bits a weight")
+    add("--group-size", type=int, default=64, metavar="N", help="weights a scale; -1 for a row")
+    add("--asymmetric", action="store_true", help="store zero points, which fewer servers read")
+    add("--fast", action="store_true", help="take under half the time, at some cost in accuracy")
+    add("--skip", action="append", metavar="GLOB", help="leave these layers float; repeatable")
+    add("--plot", metavar="FILE", help="also draw each layer's error, as .png, .svg or .pdf")
+    _text_options(add, samples=32)
+    _device_option(add)
+
+    add = command("eval", commands.evaluate_model)
+    add("--text", metavar="FILE", required=True, help=_TEXT)
+    add("--reference", metavar="MODEL", help="measure KL against this model, usually the float one")
+    _text_options(add, samples=16)
+    _device_option(add)
+
+    add = command("generate", commands.generate)
+    add("prompt", metavar="PROMPT", help="the text to answer or continue")
+    add("--max-new-tokens", type=_positive, default=128, metavar="N", help="when to stop")
+    add("--raw", action="store_true", help="do not apply the tokenizer's chat template")
+    add("--compile", action="store_true", help="compile first: slow to start, then faster")
+    _device_option(add)
+
+    _output_options(command("convert", commands.convert))
+    command("inspect", commands.inspect_checkpoint)
+    return parser
+
+
+def _output_options(add: Callable[..., Any]) -> None:
+    add("out", metavar="OUT", help="the folder to write")
+    add("--format", type=str.lower, choices=FORMATS, default="compressed-tensors", help="to write")
+    add("--overwrite", action="store_true", help="replace a checkpoint that is already in OUT")
+
+
+def _text_options(add: Callable[..., Any], samples: int) -> None:
+    add("--samples", type=_positive, default=samples, metavar="N", help="windows of text to read")
+    add("--length", type=_positive, default=512, metavar="N", help="tokens a window")
+    add("--field", metavar="NAME", help="the JSON field or CSV column, if not a usual one")
+    add("--encoding", metavar="NAME", help="the file's encoding, if not UTF-8, -16 or -32")
+
+
+def _device_option(add: Callable[..., Any]) -> None:
+    add("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")

@@ -1,0 +1,172 @@
+"""The commands. Each returns its result twice: for `--json`, and as text."""
+
+import json
+import tempfile
+import time
+import warnings
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qsubclass.api import quantize_
+from qsubclass.cli import models
+from qsubclass.config import gptq_intx
+from qsubclass.diagnostics import require
+from qsubclass.evaluate import evaluate
+from qsubclass.formats import check_format, from_pretrained, inspect, is_quantized, save_pretrained
+from qsubclass.text import text_batches
+
+Result = tuple[dict[str, Any], str]
+
+
+def quantize(args: Namespace) -> Result:
+    """Quantize a model with GPTQ, and save it as a checkpoint."""
+    config = gptq_intx(args.bits, args.group_size, symmetric=not args.asymmetric, fast=args.fast)
+    rules = {**dict.fromkeys(args.skip or ()), "*": config}
+    out, device = _output_folder(args), models.pick_device(args.device)
+    check_format(args.format, rules)
+    if args.plot:
+        _check_plot(Path(args.plot), out, args.overwrite)
+    if is_quantized(args.model):
+        raise ValueError(f"{args.model} is already quantized; `qsubclass convert` changes formats")
+    batches = None if args.calibration is None else _windows(args.calibration, args)
+    companions = models.companion_files(args.model)
+
+    model = models.load_model(args.model)
+    check_format(args.format, rules, model)
+    if batches and model.config.is_encoder_decoder:
+        batches = [{"input_ids": ids, "decoder_input_ids": ids} for ids in batches]
+    # The pass runs on the CPU, where 16-bit products are slow. Widening and narrowing are exact.
+    stored = {name: weight.dtype for name, weight in model.named_parameters()}
+    report = quantize_(model.float(), rules, device=device, calibration=batches)
+    for name, weight in model.named_parameters():
+        weight.data = weight.to(stored[name])
+
+    save_pretrained(model, out, args.format)
+    models.copy_files(companions, out)
+    if args.plot:
+        report.plot().savefig(args.plot, dpi=150)
+    result = {"path": str(out), "format": args.format, **json.loads(report.to_json())}
+    return result, f"{report}\nSaved to {out} as {args.format}."
+
+
+def evaluate_model(args: Namespace) -> Result:
+    """Measure perplexity on a text, and KL divergence from a reference model."""
+    device, windows = models.pick_device(args.device), _windows(args.text, args)
+    reference = (
+        None if args.reference is None else models.load_language_model(args.reference, device)
+    )
+    result = evaluate(models.load_language_model(args.model, device), windows, reference)
+    lines = (f"{key.replace('_', ' '):<21}{value:.6g}" for key, value in result.items())
+    return result, "\n".join(lines)
+
+
+def generate(args: Namespace) -> Result:
+    """Answer or continue a prompt, choosing the likeliest token each time."""
+    device = models.pick_device(args.device)
+    model, tokenizer = (
+        models.load_language_model(args.model, device),
+        models.load_tokenizer(args.model),
+    )
+    if tokenizer.chat_template and not args.raw:
+        messages = [{"role": "user", "content": args.prompt}]
+        inputs = tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_tensors="pt", return_dict=True
+        )
+    else:
+        inputs = tokenizer(args.prompt, return_tensors="pt", return_token_type_ids=False)
+    length = inputs["input_ids"].shape[1]
+    if not length:
+        raise ValueError("the prompt is empty")
+    _check_context(model.config, length + args.max_new_tokens, "the prompt and --max-new-tokens")
+    options = {"max_new_tokens": args.max_new_tokens, "do_sample": False, **inputs.to(device)}
+    if args.compile:
+        model.compile(backend="qsubclass")
+        options |= {"cache_implementation": "static", "disable_compile": True}
+    started = time.perf_counter()
+    tokens = model.generate(**options)[0, length:]
+    seconds, text = (
+        time.perf_counter() - started,
+        tokenizer.decode(tokens, skip_special_tokens=True),
+    )
+    return {"text": text, "tokens": len(tokens), "seconds": seconds}, text
+
+
+def convert(args: Namespace) -> Result:
+    """Rewrite a quantized checkpoint in another format, changing no weight."""
+    out, companions = _output_folder(args), models.companion_files(args.model)
+    save_pretrained(from_pretrained(args.model), out, args.format)
+    models.copy_files(companions, out)
+    return {"path": str(out), "format": args.format}, f"Saved to {out} as {args.format}."
+
+
+def inspect_checkpoint(args: Namespace) -> Result:
+    """List a quantized checkpoint's format, layers and bytes."""
+    summary = inspect(args.model)
+    layers = [
+        {"name": name, "shape": shape, **scheme._asdict(), "bytes": nbytes}
+        for name, shape, scheme, nbytes in summary.layers
+    ]
+    sizes = {"bytes": summary.quantized_bytes, "float_bytes": summary.float_bytes}
+    return {"format": summary.format, **sizes, "layers": layers}, str(summary)
+
+
+def _windows(file: str, args: Namespace) -> list[Any]:
+    if not Path(file).is_file():
+        raise FileNotFoundError(f"no such file: {file}")
+    _check_context(models.load_config(args.model), args.length, "--length")
+    windows: list[Tensor] = text_batches(
+        file,
+        models.load_tokenizer(args.model),
+        samples=args.samples,
+        length=args.length,
+        field=args.field,
+        encoding=args.encoding,
+    )
+    if (tokens := sum(map(torch.numel, windows))) < args.samples * args.length:
+        warnings.warn(
+            f"{file} holds {tokens:,} tokens, of {args.samples * args.length:,} wanted",
+            stacklevel=1,
+        )
+    return windows
+
+
+def _check_context(config: Any, tokens: int, what: str) -> None:
+    limit = getattr(config.get_text_config(), "max_position_embeddings", None)
+    if limit is not None and 0 < limit < tokens:
+        raise ValueError(f"{what}: {tokens} tokens, but the model takes at most {limit}")
+
+
+def _output_folder(args: Namespace) -> Path:
+    """OUT, once it is known that writing there will work and will destroy nothing unasked."""
+    out, source = Path(args.out).expanduser(), Path(args.model).expanduser()
+    if out.exists() and not out.is_dir():
+        raise NotADirectoryError(f"{out} is a file, but a checkpoint is a folder")
+    if out.exists() and source.exists() and out.samefile(source):
+        raise ValueError(f"{out} is the model being read; choose another folder")
+    if out.exists() and any(out.iterdir()) and not args.overwrite:
+        raise FileExistsError(f"{out} is not empty; choose another folder, or pass --overwrite")
+    _check_writable(out)
+    return out
+
+
+def _check_plot(file: Path, out: Path, overwrite: bool) -> None:
+    require("matplotlib", "plot").use("agg")
+    if file.suffix.lower() not in (".png", ".svg", ".pdf") or file.is_dir():
+        raise ValueError(f"--plot must be a .png, .svg or .pdf file, not {file}")
+    if file.exists() and not overwrite:
+        raise FileExistsError(f"{file} exists; choose another name, or pass --overwrite")
+    if not file.parent.is_dir() and file.parent.resolve() != out.resolve():
+        raise FileNotFoundError(f"--plot: there is no folder {file.parent}")
+    _check_writable(file.parent)
+
+
+def _check_writable(folder: Path) -> None:
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise OSError(f"cannot write to {folder}: {error.strerror}") from None

@@ -1,0 +1,96 @@
+"""Opening a model, float or quantized, and copying the files that go with it."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from qsubclass.diagnostics import require
+from qsubclass.formats import from_pretrained, is_quantized
+from qsubclass.formats.folders import find_folder
+
+_COMPANIONS = (
+    "tokenizer*",
+    "*_tokens*.json",
+    "vocab.*",
+    "merges.txt",
+    "*.model",
+    "*.tiktoken",
+    "chat_template.*",
+    "*processor_config.json",
+    "normalizer.json",
+    "LICENSE*",
+)
+
+
+def pick_device(name: str | None) -> torch.device:
+    try:
+        return torch.empty(
+            0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")
+        ).device
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(f"cannot use --device {name}: {str(error).splitlines()[0]}") from None
+
+
+def _transformers() -> Any:
+    transformers = require("transformers", "transformers")
+    transformers.utils.logging.disable_progress_bar()
+    return transformers
+
+
+def load_config(name: str) -> Any:
+    find_folder(name, weights=False)  # for its short error
+    return _transformers().AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
+def load_tokenizer(name: str) -> Any:
+    try:
+        tokenizer = _transformers().AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError, TypeError) as error:
+        raise ValueError(f"{name} has no tokenizer that can be read: {error}") from None
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of no files
+        raise ValueError(f"{name} has no tokenizer files")
+    return tokenizer
+
+
+def load_model(name: str, dtype: torch.dtype | None = None, device: Any = "cpu") -> Any:
+    """A float or a quantized model, from safetensors only."""
+    if is_quantized(name):
+        return from_pretrained(name, dtype, device=device)
+    transformers, config = _transformers(), load_config(name)
+    known = [cls for cls in config.architectures or () if hasattr(transformers, cls)]
+    model, loading = getattr(transformers, [*known, "AutoModelForCausalLM"][0]).from_pretrained(
+        name,
+        dtype=dtype or "auto",
+        use_safetensors=True,
+        trust_remote_code=False,
+        output_loading_info=True,
+    )
+    if loading["missing_keys"]:  # transformers would fill them with random numbers
+        raise ValueError(f"{name} lacks the tensor {min(loading['missing_keys'])}")
+    return model.to(device).eval()
+
+
+def load_language_model(name: str, device: torch.device) -> Any:
+    # Most CPUs are fastest in float32, and packed weights are the same size in any dtype.
+    model = load_model(name, torch.float32 if device.type == "cpu" else None, device)
+    if not model.can_generate() or model.config.is_encoder_decoder:
+        raise ValueError(f"{name} is a {type(model).__name__}, not a causal language model")
+    return model
+
+
+def companion_files(name: str) -> list[Path]:
+    """The tokenizer's and processor's files, and the licence."""
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        hub = require("huggingface_hub", "transformers")
+        folder = Path(hub.snapshot_download(name, allow_patterns=list(_COMPANIONS)))
+    return sorted({file for glob in _COMPANIONS for file in folder.glob(glob) if file.is_file()})
+
+
+def copy_files(files: list[Path], folder: Path) -> None:
+    for file in files:
+        # A file already there may be a link into the hub's cache, which must not be written through.
+        (folder / file.name).unlink(missing_ok=True)
+        shutil.copyfile(file, folder / file.name)
