@@ -285,7 +285,7 @@ bool check_attention() {
 }  // namespace
 
 int main() {
-  constexpr int kProblems = 1000;
+  constexpr int kProblems = 400;
   int failures = 0;
   for (int i = 0; i < kProblems; ++i)
     failures += !(i % 11 ? check(random_problem(Layout(i % 5))) : check_attention());

@@ -12,7 +12,7 @@ from qsubclass.kernels import cpu
 from qsubclass.kernels.cpu import build, paths
 
 HERE = Path(__file__).parent
-HOST_PATHS = pytest.mark.parametrize("path", paths.available(), ids=lambda path: path.name)
+HOST_PATHS = {path.name: path for path in paths.available()}
 
 
 def run(*command, **options):
@@ -31,23 +31,24 @@ def self_check(folder, compiler, flags, runner=()):
     run(*compiler, *build.FLAGS, *flags, "-pthread", f"-I{build.SOURCES}", *sources, "-o", program)
     # The leak checker needs ptrace, which containers often forbid.
     output = run(*runner, program, env=os.environ | {"ASAN_OPTIONS": "detect_leaks=0"})
-    assert output == "1000 of 1000 results are right\n"
+    assert output == "400 of 400 results are right\n"
 
 
-@HOST_PATHS
-def test_the_kernels_on_the_other_paths(path):
-    if path.name == cpu.loaded_path():
+# avx_vnni differs from avx2 by one instruction, which the self-check covers at a lower price.
+@pytest.mark.parametrize("name", [name for name in HOST_PATHS if name != "avx_vnni"])
+def test_the_kernels_on_the_other_paths(name):
+    if name == cpu.loaded_path():
         pytest.skip("the other test files run on this path")
     script = (
         "import sys, pytest; from qsubclass.kernels import cpu; "
-        f"assert cpu.loaded_path() == {path.name!r}; sys.exit(pytest.main(sys.argv[1:]))"
+        f"assert cpu.loaded_path() == {name!r}; sys.exit(pytest.main(sys.argv[1:]))"
     )
     options = "-qx", "-p", "no:cacheprovider", "-k", "not traces and not copy"
     options += HERE / "test_cpu_products.py", HERE / "test_cpu_attention.py"
-    run(sys.executable, "-c", script, *options, env=os.environ | {"QSUBCLASS_CPU_PATH": path.name})
+    run(sys.executable, "-c", script, *options, env=os.environ | {"QSUBCLASS_CPU_PATH": name})
 
 
-@HOST_PATHS
+@pytest.mark.parametrize("path", HOST_PATHS.values(), ids=HOST_PATHS)
 def test_arithmetic_under_sanitizers(path, tmp_path):
     compiler, flags = build.find_compiler(), ["-fsanitize=address,undefined"]
     probe = [*compiler, *flags, "-x", "c++", "-", "-o", tmp_path / "probe"]

@@ -12,8 +12,8 @@
 namespace qsubclass {
 namespace {
 
-constexpr int64_t kWantedTasks = 32, kLeastSpan = 64, kValuesPerThread = 1 << 13;
-constexpr int64_t kPositionsAhead = 8, kValueRows = 16;
+constexpr int64_t kWantedTasks = 32, kLeastSpan = 64, kValuesPerThread = 1 << 12;
+constexpr int kTogether = 4;  // positions; divides kLanes
 
 thread_local Scratch partial_scratch, task_scratch;
 
@@ -52,11 +52,30 @@ struct Partial {
   float top, sum;  // the largest score, and the sum of e^(score - top)
 };
 
+// The unmasked keys or values of a span. Past the end the last one repeats, with a weight of 0.
+struct Rows {
+  const char* base;
+  int64_t stride;
+  const int64_t* positions;
+  int64_t count;
+
+  QS_INLINE std::array<const char*, kTogether> from(int64_t first) const {
+    std::array<const char*, kTogether> rows;
+    QS_UNROLLED (int j = 0; j < kTogether; ++j)
+      rows[j] = base + positions[std::min(first + j, count - 1)] * stride;
+    return rows;
+  }
+  QS_INLINE void prefetch(int64_t first, int64_t bytes) const {
+    for (const char* row : from(first)) prefetch_range(row, bytes);
+  }
+};
+
+template <Dtype Type>
 class Decoding {
  public:
   explicit Decoding(const Attention& problem)
       : a_(problem),
-        size_(size_of(problem.dtype)),
+
         group_(problem.heads / problem.key_heads),
         width_(round_up(problem.head_size, kLanes)),
         length_(unmasked_length()) {
@@ -85,11 +104,11 @@ class Decoding {
   const char* row(const Strided& tensor, int64_t batch, int64_t head, int64_t position) const {
     const int64_t offset =
         batch * tensor.strides[0] + head * tensor.strides[1] + position * tensor.strides[2];
-    return static_cast<const char*>(tensor.data) + offset * size_;
+    return static_cast<const char*>(tensor.data) + offset * kSize;
   }
 
   QS_INLINE Floats read(const char* from, int64_t index, int64_t length) const {
-    return load_some(from + index * size_, a_.dtype, length - index);
+    return load_some(from + index * kSize, Type, length - index);
   }
 
   // Positions from here on are masked for every query: the unused part of a static cache.
@@ -114,44 +133,67 @@ class Decoding {
     int64_t* live = reinterpret_cast<int64_t*>(live_bytes);
     const int64_t first_head = key_head * group_, head_size = a_.head_size;
     const int64_t count = gather_live(batch, first_head, span, scores, live);
+    const Rows keys = {row(a_.key, batch, key_head, 0), a_.key.strides[2] * kSize, live, count};
+    const Rows values = {row(a_.value, batch, key_head, 0), a_.value.strides[2] * kSize, live,
+                         count};
+    const auto slot = [&](int64_t h) {
+      return (batch * a_.heads + first_head + h) * spans_ + span;
+    };
 
-    const char *keys = row(a_.key, batch, key_head, 0), *values = row(a_.value, batch, key_head, 0);
-    const int64_t key_stride = a_.key.strides[2] * size_,
-                  value_stride = a_.value.strides[2] * size_;
     for (int64_t h = 0; h < group_; ++h)
       for (int64_t d = 0; d < head_size; d += kLanes)
         store(queries + h * width_ + d,
               read(row(a_.query, batch, first_head + h, 0), d, head_size));
-    for (int64_t i = 0; i < count; ++i) {
-      prefetch_range(keys + live[std::min(i + kPositionsAhead, count - 1)] * key_stride,
-                     head_size * size_);
-      prefetch_range(values + live[i] * value_stride, head_size * size_);
+    for (int64_t i = 0; i < count; i += kTogether) {
+      keys.prefetch(i + 2 * kTogether, head_size * kSize);
+      values.prefetch(i, head_size * kSize);
+      const auto rows = keys.from(i);
       for (int64_t h = 0; h < group_; ++h) {
-        Floats dot = {};
-        for (int64_t d = 0; d < head_size; d += kLanes)
-          dot += load<Floats>(queries + h * width_ + d) *
-                 read(keys + live[i] * key_stride, d, head_size);
-        scores[h * span_ + i] += total(dot) * a_.scale;
+        Floats dots[kTogether] = {};
+        for_each_vector(rows, [&](int64_t d, const Floats(&key)[kTogether]) {
+          QS_UNROLLED (int j = 0; j < kTogether; ++j)
+            dots[j] += load<Floats>(queries + h * width_ + d) * key[j];
+        });
+        QS_UNROLLED (int j = 0; j < kTogether; ++j)
+          scores[h * span_ + i + j] += total(dots[j]) * a_.scale;
       }
     }
 
-    const auto slot = [&](int64_t h) {
-      return (batch * a_.heads + first_head + h) * spans_ + span;
-    };
     for (int64_t h = 0; h < group_; ++h) {
       Partial& partial = partials_[slot(h)];
       partial.sum = exponentiate(scores + h * span_, count, partial.top);
       std::fill_n(outputs_ + slot(h) * width_, width_, 0.f);
     }
-    for (int64_t begin = 0; begin < count; begin += kValueRows)
-      for (int64_t h = 0; h < group_; ++h)
-        for (int64_t d = 0; d < head_size; d += kLanes) {
-          Floats sum = {};
-          for (int64_t i = begin; i < std::min(count, begin + kValueRows); ++i)
-            sum += scores[h * span_ + i] * read(values + live[i] * value_stride, d, head_size);
-          float* output = outputs_ + slot(h) * width_ + d;
-          store(output, load<Floats>(output) + sum);
-        }
+    for (int64_t i = 0; i < count; i += kTogether) {
+      values.prefetch(i + 2 * kTogether, head_size * kSize);
+      const auto rows = values.from(i);
+      for (int64_t h = 0; h < group_; ++h) {
+        const auto weights = load<std::array<float, kTogether>>(scores + h * span_ + i);
+        float* output = outputs_ + slot(h) * width_;
+        for_each_vector(rows, [&](int64_t d, const Floats(&value)[kTogether]) {
+          Floats sum = load<Floats>(output + d);
+          QS_UNROLLED (int j = 0; j < kTogether; ++j) sum += weights[j] * value[j];
+          store(output + d, sum);
+        });
+      }
+    }
+  }
+
+  // Calls body(d, each row's vector at d) along the head.
+  template <class Body>
+  QS_INLINE void for_each_vector(const std::array<const char*, kTogether>& rows,
+                                 const Body& body) const {
+    const int64_t head_size = a_.head_size;
+    Floats vectors[kTogether];
+    int64_t d = 0;
+    for (; d + kLanes <= head_size; d += kLanes) {
+      QS_UNROLLED (int j = 0; j < kTogether; ++j)
+        vectors[j] = load_floats(rows[j] + d * kSize, Type);
+      body(d, vectors);
+    }
+    if (d == head_size) return;
+    QS_UNROLLED (int j = 0; j < kTogether; ++j) vectors[j] = read(rows[j], d, head_size);
+    body(d, vectors);
   }
 
   // Lists the span's positions that some head of the group may see, and starts their scores at
@@ -180,17 +222,18 @@ class Decoding {
     float top, sum = 0;
     exponentiate(factors_, spans_, top);
     for (int64_t span = 0; span < spans_; ++span) sum += factors_[span] * partials[span].sum;
-    char* output = static_cast<char*>(a_.output) + head * a_.head_size * size_;
+    char* output = static_cast<char*>(a_.output) + head * a_.head_size * kSize;
     for (int64_t d = 0; d < a_.head_size; d += kLanes) {
       Floats value = {};
       for (int64_t span = 0; span < spans_; ++span)
         value += factors_[span] * load<Floats>(outputs_ + (head * spans_ + span) * width_ + d);
-      store_some(output + d * size_, a_.dtype, a_.head_size - d, sum == 0 ? Floats{} : value / sum);
+      store_some(output + d * kSize, Type, a_.head_size - d, sum == 0 ? Floats{} : value / sum);
     }
   }
 
+  static constexpr int64_t kSize = size_of(Type);
   const Attention a_;
-  const int64_t size_, group_, width_, length_;
+  const int64_t group_, width_, length_;
   int64_t span_, spans_;
   Partial* partials_;  // [batch * heads, spans]
   float* outputs_;     // [batch * heads, spans, width]: the values, weighted by e^(score - top)
@@ -200,7 +243,10 @@ class Decoding {
 }  // namespace
 
 void decode_attention(const Attention& problem, const ThreadPool& pool) {
-  if (problem.batch && problem.heads && problem.head_size) Decoding(problem).run(pool);
+  if (!problem.batch || !problem.heads || !problem.head_size) return;
+  if (problem.dtype == Dtype::float32) Decoding<Dtype::float32>(problem).run(pool);
+  else if (problem.dtype == Dtype::bfloat16) Decoding<Dtype::bfloat16>(problem).run(pool);
+  else Decoding<Dtype::float16>(problem).run(pool);
 }
 
 }  // namespace qsubclass
