@@ -132,8 +132,8 @@ class Report:
     def _summary(self) -> str:
         before = sum(layer.float_bytes for layer in self.layers)
         return (
-            f"Quantized {len(self.layers)} weights from {_size(before)} to {_size(self.bytes)}; "
-            f"{_size(self.float_bytes)} ({self.float_share:.0%}) left in float. "
+            f"Quantized {len(self.layers)} weights from {format_size(before)} to {format_size(self.bytes)}; "
+            f"{format_size(self.float_bytes)} ({self.float_share:.0%}) left in float. "
             f"Calibration: {self.calibration}."
         )
 
@@ -152,7 +152,7 @@ class Report:
                 *kind,
                 f"{math.fsum(layer.error for layer in layers) / len(layers):.4f}",
                 f"{math.fsum(layer.rounding_error for layer in layers) / len(layers):.4f}",
-                _size(sum(layer.bytes for layer in layers)),
+                format_size(sum(layer.bytes for layer in layers)),
             )
             for (name, *kind), layers in groups.items()
         ]
@@ -184,7 +184,7 @@ def _pattern(name: str) -> str:
     return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
 
 
-def _size(count: int) -> str:
+def format_size(count: int) -> str:
     for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
         if count >= scale:
             return f"{count / scale:.1f} {unit}"

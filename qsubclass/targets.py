@@ -14,6 +14,7 @@ from qsubclass.affine import FLOAT_DTYPES
 from qsubclass.calibration.weights import Weight
 from qsubclass.config import GPTQConfig, RoundingConfig, int8_weight_only
 from qsubclass.diagnostics import warn_once
+from qsubclass.integrations.dtensor import is_dtensor
 from qsubclass.integrations.torchao import is_torchao_config
 from qsubclass.layouts import LAYOUTS
 from qsubclass.tensor import AffineQuantizedTensor
@@ -52,6 +53,10 @@ class Target:
     def needs_data(self) -> bool:
         return isinstance(self.config, GPTQConfig) or self.config.activations == "int8_static"
 
+    @property
+    def wants_references(self) -> bool:
+        return isinstance(self.config, GPTQConfig) and not self.config.fast
+
 
 @dataclass
 class Plan:
@@ -72,6 +77,11 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 def make_plan(model: nn.Module, config: Any, filter_fn: Filter | None) -> Plan:
     """Decide on every weight, and raise for whatever is wrong before any work is done."""
+    if filter_fn is not None and not callable(filter_fn):
+        raise TypeError(
+            f"filter_fn must be a function of (module, name), not {type(filter_fn).__name__}; "
+            "pass data as calibration=..."
+        )
     rules = _rules(config)
     holders: dict[int, list[Place]] = {}
     plan = Plan()
@@ -122,8 +132,11 @@ def _decide(
     for place in places:
         pattern = next((pattern for pattern in rules if _matches(place, pattern)), None)
         if pattern is not None and (filter_fn is None or filter_fn(place.module, place.path)):
-            # A filter that takes every module is not asking for embeddings.
-            by_filter = filter_fn is not None and _as_weight(place, tensor) is not None
+            # A filter may take nearly every module, so it picks only those that suit the config.
+            int8 = getattr(rules[pattern], "bits", 0) == 8 and isinstance(
+                place.module, nn.Embedding
+            )
+            by_filter = filter_fn is not None and (int8 or _as_weight(place, tensor) is not None)
             choices.append((by_filter or _names(pattern, place), rules[pattern]))
     # What names a shared weight outranks what merely matches it.
     named, config = max(choices, key=lambda choice: choice[0], default=(False, None))
@@ -139,10 +152,10 @@ def _decide(
     elif tensor.numel() == 0:
         plan.skipped[first.name] = "empty"
     else:
-        _check_weight(first.name, tensor)
         if _EMBEDDING in found:
             config = _for_embedding(first.name, config)
         plan.targets.append(Target(weight, config, places))
+        _check(plan.targets[-1])
         if plan.targets[-1].needs_data:
             return
     if _HEAD in found:
@@ -197,7 +210,7 @@ def _check_patterns(rules: dict[str, Any], places: list[Place]) -> None:
         if pattern != "*" and not any(_matches(place, pattern) for place in places):
             examples = ", ".join(repr(place.name) for place in places[1:3] + places[-1:])
             raise ValueError(
-                f"the pattern {pattern!r} matches no layer; this model's have names like {examples}"
+                f"the pattern {pattern!r} matches no layer; layers here are named like {examples}"
             )
 
 
@@ -224,7 +237,7 @@ def _is_mixture(name: str, module: nn.Module) -> bool:
 
 
 def guess_orientation(place: Place) -> bool:
-    """Whether experts that no batch has reached are [E, K, N]: their first reads the hidden size."""
+    """Whether unseen experts are stored as [E, K, N]. Their first map reads the hidden size."""
     first = next(p for p in place.module.parameters(recurse=False) if p.dim() == 3)
     hidden = getattr(place.module, "hidden_size", None)
     return first.shape[1] == hidden != first.shape[2]
@@ -255,17 +268,30 @@ class _Roles:
         return _HEAD if module in self._heads or last in _HEAD_NAMES else None
 
 
-def _check_weight(name: str, tensor: Tensor) -> None:
+def _check(target: Target) -> None:
+    name, tensor = target.weight.name, target.weight.tensor
+    if is_dtensor(tensor):
+        if target.needs_data:
+            raise ValueError(
+                f"{name!r} is a DTensor, which takes only configs that need no calibration: "
+                "quantize the model before sharding it"
+            )
+        tensor = tensor.to_local()  # type: ignore[attr-defined]
     if isinstance(tensor, AffineQuantizedTensor):
         raise ValueError(
             f"{name!r} is already quantized: start from the float model, or leave this layer out "
             f"with a config such as {{{name!r}: None, '*': ...}}"
         )
-    if type(tensor) is not nn.Parameter:
+    if type(tensor) not in (nn.Parameter, Tensor):
         raise TypeError(f"{name!r} is a {type(tensor).__name__}; only plain weights are quantized")
     if tensor.dtype not in FLOAT_DTYPES:
         raise TypeError(f"{name!r} is {tensor.dtype}: cast it to float32, bfloat16 or float16")
-    if not tensor.is_meta and not torch.stack(tensor.detach().aminmax()).isfinite().all():
+    if not tensor.is_meta and tensor.numel():
+        check_finite(name, tensor)
+
+
+def check_finite(name: str, tensor: Tensor) -> None:
+    if not torch.stack(tensor.detach().aminmax()).isfinite().all():
         raise ValueError(f"the weight of {name!r} is not finite: it holds NaN or infinity")
 
 

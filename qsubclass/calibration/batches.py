@@ -67,12 +67,11 @@ def read_batches(calibration: Any) -> list[Batch]:
         args, kwargs = _arguments(item, len(batches))
         for lane in range(max(1, lane_count(tensors_in((args, kwargs))))):
             batches.append(Batch(len(batches), *copied(lane_of((args, kwargs), lane), "cpu")))
-    if not any(t.numel() for batch in batches for t in tensors_in((batch.args, batch.kwargs))):
-        raise ValueError(
-            "calibration is empty: pass at least one batch (a generator can be read only once), "
-            "or leave calibration= out"
-        )
     return batches
+
+
+def is_empty(batches: list[Batch]) -> bool:
+    return not any(t.numel() for batch in batches for t in tensors_in((batch.args, batch.kwargs)))
 
 
 def copied(tree: Any, device: torch.device | str) -> Any:
@@ -104,7 +103,7 @@ def _arguments(item: Any, index: int) -> tuple[tuple, dict[str, Any]]:
         if any(isinstance(leaf, str) for leaf in leaves):
             raise _needs_tokens()
         raise TypeError(
-            f"calibration batch {index} ({type(item).__name__}) holds no tensor: each batch must be "
+            f"calibration batch {index} ({type(item).__name__}) holds no tensor: each must be "
             'a tensor, or a tuple or dict with tensors (give a tokenizer return_tensors="pt")'
         )
     return args, kwargs
@@ -112,6 +111,6 @@ def _arguments(item: Any, index: int) -> tuple[tuple, dict[str, Any]]:
 
 def _needs_tokens() -> TypeError:
     return TypeError(
-        "calibration takes model inputs, not text: pass "
+        "calibration is text, which needs tokenizing: pass tokenizer= as well, or "
         "calibration=qsubclass.text_batches(source, tokenizer)"
     )

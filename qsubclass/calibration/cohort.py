@@ -24,7 +24,8 @@ from qsubclass.calibration.multitensor import (
     map_lanes,
     tensors_in,
 )
-from qsubclass.calibration.state import Parking, Sandbox, torch_state_kept
+from qsubclass.calibration.parking import Parking, Shelf
+from qsubclass.calibration.state import Sandbox, torch_state_kept
 from qsubclass.calibration.weights import Matrix, Product, Watch, Weight, result_dtype
 
 # Ops worth a trip to the work device, besides the products with watched weights.
@@ -38,6 +39,7 @@ class Director(Protocol):
 
     model: nn.Module
     sandbox: Sandbox
+    shelf: Shelf
     watch: Watch
     device: torch.device | None
     references: bool
@@ -67,7 +69,7 @@ class Cohort(TorchFunctionMode):
         self.director, self.batches, self.reference = director, batches, reference
         self.stop: Stop | None = None
         self.uses: Counter[Matrix] = Counter()
-        self.parking = Parking()
+        self.parking = Parking(director.shelf)
         self.overflow: tuple[Weight, int] | None = None
         """The first weight whose output was not finite, and the batch"""
         self.diverged = False
@@ -83,7 +85,8 @@ class Cohort(TorchFunctionMode):
         self.parking.restore()
         with self.director.sandbox.entered(self._state), torch_state_kept():
             self._greenlet.switch()
-        self.parking.park()
+        if self.stop is not None:
+            self.parking.park()
 
     def close(self) -> None:
         """Unwind a suspended forward."""
@@ -91,6 +94,8 @@ class Cohort(TorchFunctionMode):
         if self._greenlet:
             with self.director.sandbox.entered(self._state), torch_state_kept():
                 self._greenlet.throw()
+        self._deferred = None
+        self.parking.release()
 
     def _forward(self) -> None:
         args, kwargs = self._inputs()
@@ -108,7 +113,7 @@ class Cohort(TorchFunctionMode):
 
     def _inputs(self) -> tuple[tuple, dict]:
         model, modules = self.director.model, self.director.sandbox.modules
-        device = next(model.parameters()).device
+        device = next((p.device for p in model.parameters() if not p.is_meta), torch.device("cpu"))
         time_first = any(
             isinstance(m, nn.MultiheadAttention) and not m.batch_first for m in modules
         )
@@ -151,6 +156,8 @@ class Cohort(TorchFunctionMode):
         if func == Tensor.data.__get__:  # type: ignore[attr-defined]
             func = Tensor.detach  # the same, but writes to it are counted
         watch = self.director.watch
+        if func == Tensor.device.__get__ and (found := watch.find(args[0])) and found[0].read:  # type: ignore[attr-defined]
+            return found[0].device
         if product := watch.product(func, args, kwargs):
             return self._multiply(product)
         if func is F.linear and len(args) > 1 and self.director.is_finish(args[1]):

@@ -6,9 +6,9 @@ on a replacement for it. They then go on with that, so each weight sees the erro
 
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,7 @@ from qsubclass.calibration import tokens
 from qsubclass.calibration.batches import Batch
 from qsubclass.calibration.cohort import Cohort
 from qsubclass.calibration.multitensor import lane_of, tensors_in, version
+from qsubclass.calibration.parking import Shelf
 from qsubclass.calibration.state import Sandbox, eagerly
 from qsubclass.calibration.weights import Matrix, Product, Watch, Weight
 
@@ -64,6 +65,9 @@ class Pass:
     `settled` are weights that the observer has replaced already. A forward ends early at the
     first of the output `heads`, if it has reached every weight. With `references`, each batch
     also runs through the float model.
+
+    Several processes, each with batches of its own, can run one pass in step. `gather(value)`
+    then returns the value of each, and their observers get the same calls in the same order.
     """
 
     def __init__(
@@ -73,17 +77,21 @@ class Pass:
         weights: list[Weight],
         observer: Observer,
         *,
-        settled: Iterable[Weight] = (),
+        settled: Sequence[Weight] = (),
         heads: Iterable[Tensor] = (),
         references: bool = False,
         device: torch.device | None = None,
+        shelf: Shelf | None = None,
+        gather: Callable[[Any], list[Any]] = lambda value: [value],
     ) -> None:
+        self.shelf, self._gather = shelf or Shelf(), gather
         self.model, self.device, self.references = model, device, references
         self._batches, self._weights, self._observer = batches, weights, observer
         self._given = {(weight, part) for weight in settled for part in range(weight.parts)}
         self._heads = {id(head) for head in heads}
         self.sandbox = Sandbox(model)
-        self.watch = Watch([*weights, *{weight for weight, _ in self._given}])
+        self._watched = [*weights, *settled]
+        self.watch = Watch(self._watched)
         self.reached: set[Weight] = set()
         modules = {id(p): i for i, m in enumerate(model.modules()) for p in m.parameters(False)}
         self._place = {w: (modules[id(w.tensor)], i) for i, w in enumerate(weights)}
@@ -99,6 +107,11 @@ class Pass:
                 self._sweep(set(), collecting=repeated)
                 for matrix in sorted(repeated, key=self._order):
                     self._observer.settle(matrix)
+        others = self.watch.other_uses
+        for findings in self._gather([(w in self.reached, others.get(w)) for w in self._watched]):
+            for weight, (reached, op) in zip(self._watched, findings, strict=True):
+                self.reached.update([weight] if reached else [])
+                others.update({weight: op} if op else {})
 
     def must_wait(self, cohort: Cohort, product: Product) -> bool:
         self.reached.add(product.weight)
@@ -111,9 +124,9 @@ class Pass:
 
     def operand(self, cohort: Cohort, matrix: Matrix) -> Tensor:
         weight, part = matrix
-        device = self.device or weight.tensor.device
+        device = self.device or weight.device
         if cohort.reference or matrix not in self._settled:
-            return weight.matrix(part).to(device)
+            return weight.values(part).to(device)
         if matrix not in self._operands:
             if any(other is not weight for other, _ in self._operands):
                 self._operands.clear()
@@ -141,7 +154,7 @@ class Pass:
         self._late: set[Matrix] = set()
         self._counted: dict[Matrix, Counter[int]] = defaultdict(Counter)
         self._operands: dict[Matrix, Tensor] = {}
-        self._last_inputs: list[tuple[weakref.ref, int | None]] = []
+        self._last_inputs: list[tuple[weakref.ref, int | None]] | None = None
         self._cohorts: list[Cohort] = []
         unsettled = {(w, part) for w in self._weights for part in range(w.parts)} - fixed
         if not unsettled:
@@ -151,8 +164,8 @@ class Pass:
             for batches in _grouped(self._batches):
                 for reference in kinds:
                     self._start(batches, reference)
-            while any(not cohort.reference for cohort in self._cohorts):
-                self._meet(unsettled)
+            while meeting := self._next_meeting():
+                self._meet(*meeting, unsettled)
         return self._late
 
     def _start(self, batches: list[Batch], reference: bool) -> None:
@@ -172,15 +185,35 @@ class Pass:
         if cohort.stop is None:
             self._cohorts.remove(cohort)
 
-    def _meet(self, unsettled: set[Matrix]) -> None:
-        """Deal with the earliest weight that a cohort waits at, and let those cohorts go on."""
-        stops = {cohort: cohort.stop.lanes[0] for cohort in self._cohorts if cohort.stop}
-        first = min(stops.values(), key=lambda product: self._order(product.matrices[0]))
-        weight, parts = first.weight, set(first.parts)
-        here = [c for c, p in stops.items() if p.weight is weight and parts & set(p.parts)]
-        parts = {part for cohort in here for part in stops[cohort].parts}
-        here = [c for c, p in stops.items() if p.weight is weight and parts >= set(p.parts)]
-        del stops, first  # they hold the inputs, which each cohort frees as it goes on
+    def _waiting(self) -> dict[Cohort, tuple[Weight, set[int]]]:
+        products = {cohort: cohort.stop.lanes[0] for cohort in self._cohorts if cohort.stop}
+        return {cohort: (one.weight, set(one.parts)) for cohort, one in products.items()}
+
+    def _next_meeting(self) -> tuple[Weight, set[int]] | None:
+        """The earliest weight that any cohort waits at, and the parts of it that are wanted."""
+        stops = {(self._order((w, min(p))), *sorted(p)) for w, p in self._waiting().values()}
+        active = any(not cohort.reference for cohort in self._cohorts)
+        late = [self._order(matrix) for matrix in self._late]
+        turned = {i for i, weight in enumerate(self._weights) if weight.transposed}
+        states = self._gather((stops if active else set(), late, turned))
+        for _, late, turned in states:
+            self._late.update((self._weights[index], part) for _, part, index in late)
+            for index in turned:
+                self._weights[index].transposed = True
+        stops = set().union(*(state[0] for state in states))
+        if not stops:
+            return None
+        (_, _, index), *first = min(stops)
+        overlapping = [
+            parts for key, *parts in stops if key[2] == index and set(parts) & set(first)
+        ]
+        weight = self._weights[index]
+        weight.transposed = bool(weight.transposed)
+        return weight, set().union(*overlapping)
+
+    def _meet(self, weight: Weight, parts: set[int], unsettled: set[Matrix]) -> None:
+        """Deal with these parts of a weight, and let the cohorts that wait for them go on."""
+        here = [c for c, (w, wanted) in self._waiting().items() if w is weight and wanted <= parts]
         for part in sorted(parts) if not self._late else ():
             self._visit((weight, part), here)
         unsettled -= self._settled
@@ -209,9 +242,12 @@ class Pass:
                 elif cohort.uses[matrix] > self._counted[matrix][batch.index]:  # not a replay
                     self._counted[matrix][batch.index] += 1
                     lanes[batch.index] = lane
-        if not lanes:
+        same = self._same_inputs([*lanes.values(), *references.values()])
+        states = self._gather((bool(lanes), same))
+        if not any(has_lanes for has_lanes, _ in states):
+            self._last_inputs = None
             return
-        as_before = self._same_inputs([*lanes.values(), *references.values()])
+        as_before = all(same for _, same in states)
         with torch.autocast(self._device_of(matrix).type, enabled=False):
             self._observer.observe(matrix, self._samples(matrix, lanes, references), as_before)
             if self._collecting is None:
@@ -219,17 +255,18 @@ class Pass:
                 self._settled.add(matrix)
 
     def _device_of(self, matrix: Matrix) -> torch.device:
-        return self.device or matrix[0].tensor.device
+        return self.device or matrix[0].device
 
     def _same_inputs(self, lanes: list[_Lane]) -> bool:
         """Whether these are the very tensors, unchanged, that the last weight was given."""
-        plain = all(lane.stream is None and not lane.product.per_expert for lane in lanes)
-        inputs = [lane.product.x for lane in lanes] if plain and self._collecting is None else []
-        before, self._last_inputs = (
-            self._last_inputs,
-            [(weakref.ref(x), version(x)) for x in inputs],
-        )
-        return 0 < len(inputs) == len(before) and all(
+        before, self._last_inputs = self._last_inputs, None
+        if self._collecting or any(n.stream is not None or n.product.per_expert for n in lanes):
+            return False
+        inputs = [lane.product.x for lane in lanes]
+        self._last_inputs = [(weakref.ref(x), version(x)) for x in inputs]
+        if before is None or len(before) != len(inputs):
+            return False
+        return all(
             earlier() is x and count is not None and count == version(x)
             for (earlier, count), x in zip(before, inputs, strict=True)
         )

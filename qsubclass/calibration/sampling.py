@@ -28,8 +28,13 @@ def can_sample(model: nn.Module) -> bool:
     )
 
 
-def sample_text(model: Any, progress: dict[str, Any]) -> list[Tensor]:
-    """Batches of token ids drawn from the model's own distribution, the same on every call."""
+def sample_text(
+    model: Any, share: Callable[[int], slice], progress: dict[str, Any]
+) -> list[Tensor]:
+    """Batches of token ids drawn from the model's own distribution, the same on every call.
+
+    `share(n)` says which of the n sequences to draw here. `progress` are options for tqdm.
+    """
     from transformers import GenerationConfig
 
     config = model.config.get_text_config()
@@ -43,9 +48,14 @@ def sample_text(model: Any, progress: dict[str, Any]) -> list[Tensor]:
     first = getattr(config, "bos_token_id", None)
     if isinstance(first, int) and 0 <= first < vocabulary:
         starts[::2] = first
+    mine = share(_SEQUENCES)
+    starts = starts[mine]
+    generator.manual_seed(_SEED + 1 + mine.start)
+    if not len(starts):
+        return []
 
     sandbox, sequences = Sandbox(model), []
-    steps = (length - 1) * -(-_SEQUENCES // _AT_ONCE)
+    steps = (length - 1) * -(-len(starts) // _AT_ONCE)
     with tqdm(total=steps, desc="Sampling text", **progress) as bar, eagerly(model):
 
         def draw(ids: Tensor, scores: Tensor) -> Tensor:

@@ -1,14 +1,13 @@
-"""What a suspended forward must keep to itself: the model's state, torch's, and its memory."""
+"""What a suspended forward must keep to itself: the model's state, and torch's."""
 
 import copy
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import FunctionType, ModuleType
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
 
 import torch
-from torch import Tensor, UntypedStorage, nn
+from torch import Tensor, nn
 
 _AUTOCAST_DEVICES = ("cpu", "cuda")
 _MAX_NESTING = 5
@@ -164,49 +163,3 @@ def eagerly(model: nn.Module) -> Iterator[None]:
         ):
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield
-
-
-class Parking:
-    """Moves a suspended forward's activations to the CPU and back.
-
-    It empties and refills their storages in place, so the forward's references and views hold.
-    """
-
-    def __init__(self) -> None:
-        self._owned: WeakSet[UntypedStorage] = WeakSet()
-        self._parked: WeakKeyDictionary[UntypedStorage, UntypedStorage] = WeakKeyDictionary()
-
-    @staticmethod
-    def wanted(device: torch.device) -> bool:
-        return device.type == "cuda"
-
-    def own(self, tensor: Tensor, inputs: list[Tensor]) -> None:
-        """Take charge of an op's result, unless its memory is that of an input."""
-        if _has_storage(tensor) and self.wanted(tensor.device):
-            storage = tensor.untyped_storage()
-            borrowed = any(_has_storage(t) and t.untyped_storage() is storage for t in inputs)
-            if not borrowed and storage.resizable():
-                self._owned.add(storage)
-
-    def park(self) -> None:
-        for storage in list(self._owned):
-            self._parked[storage] = UntypedStorage(storage.nbytes(), device="cpu").copy_(storage)
-            storage.resize_(0)
-
-    def restore(self) -> None:
-        while self._parked:
-            storage, values = self._parked.popitem()
-            storage.resize_(values.nbytes())
-            storage.copy_(values)
-
-    def read(self, tensor: Tensor) -> Tensor:
-        """The tensor's values, wherever they now are."""
-        values = self._parked.get(tensor.untyped_storage()) if _has_storage(tensor) else None
-        if values is None:
-            return tensor
-        empty = torch.empty(0, dtype=tensor.dtype, device="cpu")
-        return empty.set_(values, tensor.storage_offset(), tensor.shape, tensor.stride())
-
-
-def _has_storage(tensor: Tensor) -> bool:
-    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided

@@ -26,10 +26,22 @@ class Weight:
     parts: int = 1
     transposed: bool | None = False
     """Whether the maps are stored as [K, N]. None lets the first use decide."""
+    read: Callable[[], Tensor] | None = None
+    """For a streamed weight, whose `tensor` is on the meta device: gives its values, on the CPU."""
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cpu") if self.read else self.tensor.device
 
     def matrix(self, part: int) -> Tensor:
-        """A view of one map, [N, K]."""
-        stored = self.tensor.detach()
+        """A view of one map, [N, K]. For a streamed weight it has a shape but no values."""
+        return self._part(self.tensor.detach(), part)
+
+    def values(self, part: int) -> Tensor:
+        """One map's values, [N, K]."""
+        return self._part(self.read(), part) if self.read else self.matrix(part)
+
+    def _part(self, stored: Tensor, part: int) -> Tensor:
         stored = stored[part] if stored.dim() == 3 else stored.chunk(self.parts)[part]
         return stored.T if self.transposed else stored
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from qsubclass.linalg import linear, matmul
 
-_BAND = 384
+_MIN_BAND = 192
 _MIN_PIVOT = 1e-6
 _DAMPING_STEPS = (1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0)
 FEW = 0.1
@@ -59,9 +59,10 @@ class Statistics:
         """H += X̃ᵀX̃ and D += (X - X̃)ᵀX̃, for `inputs` X̃ and `reference` X."""
         self.tokens += len(inputs)
         self._hessian, self._factors = None, {}
-        for start in range(0, inputs.shape[1], _BAND):  # H is symmetric: skip its lower half
+        band = max(_MIN_BAND, -(-inputs.shape[1] // 6))
+        for start in range(0, inputs.shape[1], band):  # H is symmetric: skip its lower half
             columns = inputs.T[start:]
-            self._upper[start : start + _BAND, start:] += linear(columns[:_BAND], columns)
+            self._upper[start : start + band, start:] += linear(columns[:band], columns)
         if reference is not None:
             drift = matmul((reference - inputs).T, inputs)
             self._input_drift = (
@@ -92,6 +93,20 @@ class Statistics:
         self._output_drift = drift if self._output_drift is None else self._output_drift.add_(drift)
 
     @property
+    def drifts(self) -> tuple[bool, bool]:
+        """Whether any tokens came with a reference alone, and whether any came with a stream."""
+        return self._input_drift is not None, self._output_drift is not None
+
+    def sums(self, drifts: tuple[bool, bool], n: int) -> list[Tensor]:
+        """The running sums, with these `drifts`, for other processes' to be added in place."""
+        k = len(self._upper)
+        if drifts[0] and self._input_drift is None:
+            self._input_drift = self._upper.new_zeros(k, k)
+        if drifts[1] and self._output_drift is None:
+            self._output_drift = self._upper.new_zeros(n, k)
+        return [t for t in (self._upper, self._input_drift, self._output_drift) if t is not None]
+
+    @property
     def hessian(self) -> Tensor:
         """H = X̃ᵀX̃, [K, K]."""
         if self._hessian is None:
@@ -99,12 +114,13 @@ class Statistics:
             self._hessian = self._upper = self._upper.add_(self._upper.triu(1).T)
         return self._hessian
 
-    def drift(self, weight: Tensor) -> Tensor | None:
-        """[N, K]: EᵀX̃, where E = (X - X̃)·Wᵀ + (R - R̃) is the error that the layer inherits."""
+    def drift(self, weight: Tensor, rows: slice) -> Tensor | None:
+        """These rows of EᵀX̃ [N, K], for the inherited error E = (X - X̃)·Wᵀ + (R - R̃)."""
+        known = None if self._output_drift is None else self._output_drift[rows]
         if self._input_drift is None:
-            return self._output_drift
-        drift = matmul(weight, self._input_drift)
-        return drift if self._output_drift is None else drift.add_(self._output_drift)
+            return known
+        drift = matmul(weight[rows], self._input_drift)
+        return drift if known is None else drift.add_(known)
 
     def factor(self, damping: float) -> Factor:
         """Factor H + damping · mean(diag H) · I, with more damping if H is too near singular."""

@@ -4,6 +4,7 @@ For a target W [N, K] and a Hessian H, each row of the quantized Q minimizes (q 
 Inside, matrices are transposed to [K, N], so that the column being solved is contiguous.
 """
 
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -22,13 +23,19 @@ PLAN = "csc"
 
 
 class Solution(NamedTuple):
-    """Errors are those of the layer's output, relative to its size; without data, the weight's."""
-
     affine: Affine
-    error: float
-    rounding_error: float
-    """What plain rounding would have left"""
+    squares: tuple[float, float, float]
+    """The squared size of the error, of plain rounding's error, and of the target. With data these
+    are measured at the layer's output, and without, on the weight."""
     damping: float | None = None
+
+    @property
+    def error(self) -> float:
+        return math.sqrt(self.squares[0] / (self.squares[2] or 1.0))
+
+    @property
+    def rounding_error(self) -> float:
+        return math.sqrt(self.squares[1] / (self.squares[2] or 1.0))
 
 
 class Grids(NamedTuple):
@@ -57,35 +64,39 @@ def solve_without_data(weight: Tensor, config: GPTQConfig) -> Affine:
 
 
 @torch.no_grad()
-def solve(weight: Tensor, statistics: Statistics | None, config: RoundingConfig) -> Solution:
-    """Quantize weight [N, K], which is left as it is. No row ends up worse than plain rounding."""
+def solve(
+    weight: Tensor, statistics: Statistics | None, config: RoundingConfig, rows: slice = slice(None)
+) -> Solution:
+    """Quantize these rows of weight [N, K], which is left as it is.
+
+    No row ends up with a larger error than plain rounding gives it.
+    """
+    if weight.is_meta:
+        return Solution(round_plainly(weight[rows], config), (math.nan,) * 3)
     with torch.autocast(weight.device.type, enabled=False):
         weight = weight.detach().float()
-        rounded = round_plainly(weight, config)
-        hessian = statistics.hessian if statistics is not None else None
-        if hessian is not None and not hessian.diagonal().any():
-            hessian = None
-        target, solved, damping = weight, rounded, None
-        if isinstance(config, GPTQConfig) and statistics is not None and hessian is not None:
-            factor = statistics.factor(config.damping)
-            if (drift := statistics.drift(weight)) is not None:
-                target = weight.add(factor.divide(drift), alpha=hs.ALPHA)
+        target = weight[rows]
+        solved = rounded = round_plainly(target, config)
+        hessian = damping = None
+        if isinstance(config, GPTQConfig) and statistics and statistics.hessian.diagonal().any():
+            hessian, factor = statistics.hessian, statistics.factor(config.damping)
+            if (drift := statistics.drift(weight, rows)) is not None:
+                target = target.add(factor.divide(drift), alpha=hs.ALPHA)
             solved, damping = _gptq(target, hessian, factor, rounded, config), factor.damping
         elif isinstance(config, GPTQConfig):
-            scales, zeros = _grids(weight, torch.ones_like(weight[0]), rounded, config)
-            groups = consecutive_groups(weight.shape[1], config.group_size, weight.device)
-            codes = (weight / scales[:, groups]).round_().add_(zeros[:, groups])
+            scales, zeros = _grids(target, torch.ones_like(target[0]), rounded, config)
+            groups = consecutive_groups(target.shape[1], config.group_size, target.device)
+            codes = (target / scales[:, groups]).round_().add_(zeros[:, groups])
             solved = _affine(codes.clamp_(0, (1 << config.bits) - 1), scales, zeros, rounded)
 
-        rounding_errors = errors = _row_errors(rounded.dequantize() - target, hessian)
+        rounding_errors = errors = _row_errors(rounded.dequantize().sub_(target), hessian)
         if solved is not rounded:
-            errors = _row_errors(solved.dequantize() - target, hessian)
+            errors = _row_errors(solved.dequantize().sub_(target), hessian)
             better = errors <= rounding_errors
             solved = _by_row(better, solved, rounded)
             errors = torch.where(better, errors, rounding_errors)
-        size = _row_errors(target, hessian).sum().clamp(min=torch.finfo(torch.float64).tiny)
-        error, rounding_error = ((e.sum() / size).sqrt().item() for e in (errors, rounding_errors))
-        return Solution(solved, error, rounding_error, damping)
+        squares = torch.stack([errors, rounding_errors, _row_errors(target, hessian)]).sum(1)
+        return Solution(solved, tuple(squares.tolist()), damping)
 
 
 def _gptq(
@@ -154,22 +165,22 @@ def _round_in_turn(
 
     Returns q / scale and anchors - q, each [block, N].
     """
-    scales, errors = grids.scales[groups], torch.empty_like(values)
-    columns = zip(
-        values, anchors, errors, scales, grids.low[groups], grids.high[groups], strict=True
-    )
+    errors = torch.empty_like(values)
+    used, groups = groups.unique(return_inverse=True)
+    scales, lows, highs = (table[used].unbind() for table in grids)
+    columns = zip(values, anchors, errors, groups.tolist(), strict=True)
     by_row = errors.T
-    for j, (value, anchor, error, scale, low, high) in enumerate(columns):
+    for j, (value, anchor, error, group) in enumerate(columns):
         value.addmv_(by_row[:, :j], feedback[j, :j])
-        value.div_(scale).round_().clamp_(low, high)
-        torch.addcmul(anchor, value, scale, value=-1, out=error)
+        value.div_(scales[group]).round_().clamp_(lows[group], highs[group])
+        torch.addcmul(anchor, value, scales[group], value=-1, out=error)
     return values, errors
 
 
 def refit(
     steps: Tensor, wanted: Tensor, hessian: Tensor, scales: Tensor, groups: Tensor, width: int
 ) -> Tensor:
-    """With the codes frozen, each group in turn moves to its least-squares scale. Returns [G, N]."""
+    """With the codes frozen, each group in turn moves to its least-squares scale, [G, N]."""
     scales = scales.clone()
     errors = wanted - steps * scales[groups]
     for group, scale in enumerate(scales):

@@ -1,0 +1,109 @@
+"""Where a suspended forward's activations wait: off the GPU, and past a budget, on disk."""
+
+import os
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+from weakref import WeakKeyDictionary, WeakSet
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+
+
+@dataclass
+class Shelf:
+    """The CPU memory that all suspended forwards share."""
+
+    room: int | None = None
+    """Bytes left; None for no limit"""
+    folder: str | os.PathLike | None = None
+    """For what does not fit; by default the system's temporary folder"""
+
+
+class Parking:
+    """Moves one forward's activations away and back.
+
+    It empties and refills their storages in place, so the forward's references and views hold.
+    """
+
+    def __init__(self, shelf: Shelf) -> None:
+        self._shelf, self._taken = shelf, 0
+        self._owned: WeakSet[UntypedStorage] = WeakSet()
+        # A copy on the CPU, or an offset in the file and a size.
+        self._parked: WeakKeyDictionary[UntypedStorage, UntypedStorage | tuple[int, int]]
+        self._parked = WeakKeyDictionary()
+        self._file: IO[bytes] | None = None
+
+    def own(self, tensor: Tensor, inputs: list[Tensor]) -> None:
+        """Take charge of an op's result, unless its memory is that of an input."""
+        if (tensor.is_cuda or self._shelf.room is not None) and _has_storage(tensor):
+            storage = tensor.untyped_storage()
+            if not any(_has_storage(t) and t.untyped_storage() is storage for t in inputs):
+                self._owned.add(storage)
+
+    def park(self) -> None:
+        for storage in [one for one in self._owned if one.resizable() and one.nbytes()]:
+            size, shelf = storage.nbytes(), self._shelf
+            if shelf.room is not None and size > shelf.room:
+                self._parked[storage] = self._write(storage)
+                storage.resize_(0)
+                continue
+            if shelf.room is not None:
+                shelf.room, self._taken = shelf.room - size, self._taken + size
+            if storage.device.type != "cpu":
+                self._parked[storage] = storage.cpu()
+                storage.resize_(0)
+
+    def restore(self) -> None:
+        for storage in list(self._parked):
+            values = self._values(storage)
+            storage.resize_(values.nbytes())
+            storage.copy_(values)
+            del self._parked[storage]
+        self.release()
+
+    def release(self) -> None:
+        """Give back this forward's room, and its file."""
+        if self._shelf.room is not None:
+            self._shelf.room, self._taken = self._shelf.room + self._taken, 0
+        if self._file is not None:
+            file, self._file = self._file, None
+            file.close()
+
+    def read(self, tensor: Tensor) -> Tensor:
+        """The tensor's values, wherever they now are."""
+        if not _has_storage(tensor) or tensor.untyped_storage() not in self._parked:
+            return tensor
+        values = self._values(tensor.untyped_storage())
+        empty = torch.empty(0, dtype=tensor.dtype, device="cpu")
+        return empty.set_(values, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+    def _write(self, storage: UntypedStorage) -> tuple[int, int]:
+        folder = Path(self._shelf.folder or tempfile.gettempdir()).expanduser()
+        # A copy, since handing NumPy a storage fixes its size for good.
+        data = torch.empty(storage.nbytes(), dtype=torch.uint8, device="cpu")
+        data.untyped_storage().copy_(storage)
+        try:
+            if self._file is None:  # it has no name, so even a kill leaves nothing behind
+                self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+            offset = self._file.seek(0, os.SEEK_END)
+            self._file.write(data.numpy().data)
+            self._file.flush()
+        except OSError as error:
+            raise OSError(f"activations could not be spilled to {folder}: {error}") from error
+        return offset, len(data)
+
+    def _values(self, storage: UntypedStorage) -> UntypedStorage:
+        place = self._parked[storage]
+        if isinstance(place, UntypedStorage):
+            return place
+        assert self._file is not None
+        data = torch.empty(place[1], dtype=torch.uint8, device="cpu")
+        self._file.seek(place[0])
+        self._file.readinto(data.numpy().data)  # type: ignore[attr-defined]
+        return data.untyped_storage()
+
+
+def _has_storage(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided

@@ -1,0 +1,1 @@
+"""For models that outgrow memory or one machine: streaming, resuming, and several ranks."""
