@@ -91,6 +91,6 @@ def companion_files(name: str) -> list[Path]:
 
 def copy_files(files: list[Path], folder: Path) -> None:
     for file in files:
-        # A file already there may be a link into the hub's cache, which must not be written through.
+        # A file already there may link into the hub's cache, which must not be written to.
         (folder / file.name).unlink(missing_ok=True)
         shutil.copyfile(file, folder / file.name)

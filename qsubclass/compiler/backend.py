@@ -1,0 +1,45 @@
+"""`torch.compile(model, backend="qsubclass")`: Inductor, with our passes and cheaper guards."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx
+from torch._inductor import config as inductor_config
+from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+
+from qsubclass.compiler.attention import simplify_attention
+from qsubclass.compiler.guards import collapse_weight_guards
+from qsubclass.compiler.merge import merge_linears
+
+
+class Passes(CustomGraphPass):
+    """Runs on the functional ATen graph, where weights are already plain packed tensors."""
+
+    def __call__(self, graph: fx.Graph) -> None:
+        merge_linears(graph)
+        simplify_attention(graph)
+        graph.eliminate_dead_code()
+
+    def uuid(self) -> bytes:
+        return get_hash_for_files(tuple(sorted(map(str, Path(__file__).parent.glob("*.py")))))
+
+
+def backend(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: dict[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """`mode` and `options` are Inductor's. Weights stay graph inputs, so reloads are seen."""
+    collapse_weight_guards(module.graph, example_inputs)
+    settings: dict[str, Any] = {}
+    if inductor_config.post_grad_custom_pre_pass is None:
+        settings["post_grad_custom_pre_pass"] = Passes()
+    else:
+        settings["post_grad_custom_post_pass"] = Passes()
+    inductor = torch._TorchCompileInductorWrapper(mode, options, None)
+    inductor.config = settings | inductor.config
+    return inductor(module, example_inputs)

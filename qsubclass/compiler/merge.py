@@ -1,0 +1,54 @@
+"""Merges CPU linears that read one input (q, k, v; gate, up) into one call.
+
+The merged op takes the weights where they lie, so there is no second copy to keep or to go stale.
+It prepares the input once, which with int8 activations means quantizing it once.
+"""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import fx
+
+from qsubclass.compiler.edits import call, is_call
+from qsubclass.kernels.cpu.merged import MAX_WEIGHTS, Part, merged_arguments, merged_blocked_linear
+from qsubclass.layouts.cpu_blocked import CpuBlockedLayout
+
+aten = torch.ops.aten
+
+
+def merge_linears(graph: fx.Graph) -> None:
+    siblings: dict[Any, list[fx.Node]] = defaultdict(list)
+    for node in graph.find_nodes(op="call_function", target=CpuBlockedLayout.op):
+        x, *_, bits, group_size, int8_inputs = node.args
+        # Merging moves a call up to its first sibling, where a computed bias may not exist yet.
+        movable = all(arg is x or arg.op == "placeholder" for arg in node.all_input_nodes)
+        if movable and node.meta["val"].device.type == "cpu":
+            siblings[_origin(x), bits, group_size, int8_inputs].append(node)
+    for nodes in siblings.values():
+        for start in range(0, len(nodes) - 1, MAX_WEIGHTS):
+            _merge(graph, nodes[start : start + MAX_WEIGHTS])
+
+
+def _origin(x: Any) -> Any:
+    """Equal for two nodes that hold the same values: each linear flattens or casts x anew."""
+    reshapes = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
+    if is_call(x, *reshapes, aten.clone.default, torch.ops.prims.convert_element_type.default):
+        return _origin(x.args[0]), x.meta["val"].dtype, str(x.meta["val"].shape)
+    return x
+
+
+def _merge(graph: fx.Graph, nodes: list[fx.Node]) -> None:
+    arguments: list[Any] = [node.args for node in nodes]
+    parts = [Part(*args[1:5], n=args[6]) for args in arguments]
+    with graph.inserting_before(nodes[0]):
+        merged_args = merged_arguments(arguments[0][0], parts, *arguments[0][7:])
+        merged, start = call(graph, merged_blocked_linear, *merged_args), 0
+        for node, part in zip(nodes, parts, strict=True):
+            piece = call(graph, aten.slice.Tensor, merged, -1, start, start + part.n)
+            # The op promised a contiguous result. Inductor fuses this copy into its reader.
+            piece = call(graph, aten.clone.default, piece, memory_format=torch.contiguous_format)
+            node.replace_all_uses_with(piece)
+            start += part.n
+    for node in nodes:
+        graph.erase_node(node)
