@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from reference import DTYPES, assert_near, linear_with, random_weight
+from triton_driver import every_candidate
 
 from qsubclass import Int8PerChannelLayout, MarlinLayout, PlainLayout, TensorCoreTiledLayout
 
@@ -15,11 +16,14 @@ SCHEMES = {
     "plain": {"layout": PlainLayout(), "bits": 3},
     "int8": {"layout": Int8PerChannelLayout(), "bits": 8, "group_size": -1},
 }
-SCHEMES["w8a8"] = SCHEMES["int8"] | {"activations": "int8"}
+SCHEMES["w8a8"] = SCHEMES["int8"]
 
 
 def cuda_weight(scheme, n, k, dtype=torch.bfloat16):
-    return random_weight(n, k, **SCHEMES[scheme], dtype=dtype, device="cuda")
+    weight, dense = random_weight(n, k, **SCHEMES[scheme], dtype=dtype, device="cuda")
+    if scheme == "w8a8":
+        weight = weight.from_affine(weight.unpack(), dtype=dtype, activations="int8")
+    return weight, dense
 
 
 def inputs(rows, k, dtype=torch.bfloat16):
@@ -45,6 +49,20 @@ def test_a_real_layer(scheme, dtype):
     for rows in (1, 16, 100, 700, 4100):
         x = inputs(rows, 4096, dtype)
         assert_product(F.linear(x, weight), x, dense, scheme)
+
+
+@pytest.mark.parametrize("rows", [16, 64, 128, 1024])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("scheme", ["marlin", "tiled", "plain", "int8"])
+def test_every_tile_on_a_busy_gpu(scheme, dtype, rows):
+    """Races between a tile's steps show only when the tensor cores have a queue."""
+    weight, dense = cuda_weight(scheme, 4096, 2048, dtype)
+    x = inputs(rows, 2048, dtype)
+    arguments = (x, *weight.parts[:3], None, None, 4096, *weight.spec.scheme[:2], False)
+    first, second = (every_candidate("cuda", scheme, *arguments) for _ in range(2))
+    for y, again in zip(first, second, strict=True):
+        assert_product(y.cuda(), x, dense, scheme)
+        assert torch.equal(y, again)
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)

@@ -17,7 +17,7 @@ from triton.runtime.jit import mangle_type  # noqa: E402
 import qsubclass.kernels.triton as backend  # noqa: E402
 from qsubclass.kernels.triton.launch import Chip  # noqa: E402
 
-CHIPS = {80: Chip(108, 163 << 10, False), 90: Chip(132, 227 << 10, True)}
+CHIPS = {80: Chip(108, 163 << 10, 8), 90: Chip(132, 227 << 10, 9)}
 
 
 @pytest.fixture(params=CHIPS, ids="sm_{}".format)
@@ -31,14 +31,15 @@ def compile_op(target, monkeypatch):
     kernels = []
 
     def compile_only(kernel, grid, tensors, counts, settings, warps):
-        values = (*tensors, *counts, *settings, CHIPS[target].overlaps)
+        values = (*tensors, *counts, *settings, CHIPS[target].arch)
         signature, constants, attributes = {}, {}, {}
         for i, (parameter, value) in enumerate(zip(kernel.params, values, strict=True)):
             if parameter.is_constexpr or value is None:
                 signature[parameter.name], constants[parameter.name] = "constexpr", value
                 continue
             signature[parameter.name] = mangle_type(value)
-            if torch.is_tensor(value) or (value % 16 == 0 and not parameter.do_not_specialize):
+            round_size = isinstance(value, int) and value % 16 == 0
+            if torch.is_tensor(value) or (round_size and not parameter.do_not_specialize):
                 attributes[(i,)] = [["tt.divisibility", 16]]
         source = ASTSource(kernel, signature, constants, attributes)
         options = {"num_warps": warps, "enable_fp_fusion": False}
@@ -75,6 +76,12 @@ def test_fused_kernel(compile_op, target, layout, bits, group_size, symmetric, d
         # The decoders' speed rests on this: no weight moves between threads once it is decoded.
         loop = re.search(r"cp\.async\.wait_group.*wgmma\.mma_async", kernel.asm["ptx"], re.DOTALL)
         assert not re.search(r"st\.shared|stmatrix|shfl", loop[0])
+
+
+def test_fused_kernel_for_many_rows(compile_op, target):
+    weight, _ = random_weight(128, 128, layout=MarlinLayout(), dtype=torch.float16)
+    (kernel,) = compile_op(torch.ones(256, 128).half(), weight)
+    assert ("cp.async.bulk.tensor" in kernel.asm["ptx"]) == (target == 90)
 
 
 def test_dequantization_kernel(compile_op):

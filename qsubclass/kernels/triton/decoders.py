@@ -1,9 +1,13 @@
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="annotation-unchecked"
 """One decoder a layout: each turns a tile of packed bytes into weights [BN, BK].
 
 All take the same arguments. The tile starts at row `n0` and column `step * BK`; `n` and `k` are the
 true sizes; `code_stride` and `scale_stride` are the strides of those tensors' first axes; `GROUP`
-is 0 for one group a row. Weights beyond `n` and `k` are arbitrary but finite.
+is 0 for one group a row. Weights beyond `n` and `k` are arbitrary but finite. `EVEN` promises that
+there are none and that offsets fit in 32 bits, which saves a tenth of the time.
+
+A decoder may leave work on whole rows to a `finish` function, which gets either its tile or that
+tile's product with the inputs, so that the fused kernel does it once and not at every step.
 
 On Hopper every join, reshape and permute here only renames registers. Triton carries the tensor
 cores' operand layout back through them to the load, so each thread reads from shared memory just
@@ -14,7 +18,7 @@ and constant tensors: no `tl.arange`, no scalar. A test checks the compiled loop
 import triton
 import triton.language as tl
 
-from qsubclass.kernels.triton.pairs import dequantize_pairs, halves, stream_pairs
+from qsubclass.kernels.triton.pairs import dequantize_pairs, halves, stream_pairs, widen_bytes
 
 
 @triton.constexpr_function
@@ -36,10 +40,18 @@ def _groups(step, GROUP: tl.constexpr, BK: tl.constexpr):
 
 
 @triton.jit
-def _load(base, rows, valid_rows, stride, columns):
+def _gather(base, rows, valid_rows, stride, columns, EVEN: tl.constexpr):
     """base[rows, columns] of a matrix `stride` wide, with zeros outside it."""
-    mask = valid_rows[:, None] & (columns < stride)[None, :]
-    return tl.load(base + rows.to(tl.int64)[:, None] * stride + columns[None, :], mask, other=0)
+    if EVEN:
+        return tl.load(base + (rows * stride + columns))
+    else:
+        mask = valid_rows & (columns < stride)
+        return tl.load(base + rows.to(tl.int64) * stride + columns, mask, other=0)
+
+
+@triton.jit
+def _load(base, rows, valid_rows, stride, columns, EVEN: tl.constexpr):
+    return _gather(base, rows[:, None], valid_rows[:, None], stride, columns[None, :], EVEN)
 
 
 @triton.jit
@@ -59,16 +71,18 @@ def _opaque_range(SIZE: tl.constexpr, anywhere, k):
 def marlin(
     codes, scales, zeros, code_stride, scale_stride, n, k, n0, step,
     BITS: tl.constexpr, GROUP: tl.constexpr, INNER: tl.constexpr,
-    DTYPE: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+    DTYPE: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, EVEN: tl.constexpr,
 ):  # fmt: skip
     """Row 64b + 16j + 8h + a, column 16r + 8i + 2c + e is in word [r, b, a, c, j, h if 8 bits].
 
     The rows come out in the order in which a warp reads consecutive words, since their own order
-    would make four threads share each bank of shared memory. `marlin_order` undoes that.
+    would make four threads share each bank of shared memory. `marlin_finish` undoes that.
     """
     spans: tl.constexpr = BK // _span(GROUP, BK)
     r = step * (BK // 16) + tl.arange(0, BK // 16)
-    words = _load(codes, r, r * 16 < k, code_stride, BITS // 2 * n0 + tl.arange(0, BITS // 2 * BN))
+    words = _load(
+        codes, r, r * 16 < k, code_stride, BITS // 2 * n0 + tl.arange(0, BITS // 2 * BN), EVEN
+    )
     if BITS == 4:
         words = tl.join(words, words >> 8)
     pairs = tl.join(words, words >> BITS).reshape(BK // 16, BN // 8, 4, 8, 2)  # r, ba, c, jh, i
@@ -79,17 +93,22 @@ def marlin(
     present = groups * GROUP < k
     if GROUP == 0:
         order = tl.arange(0, BN).reshape(BN // 64, 2, 4, 4, 2).permute(0, 2, 4, 1, 3).reshape(BN)
-        s = _load(scales, groups, present, scale_stride, n0 + order)
+        s = _load(scales, groups, present, scale_stride, n0 + order, EVEN)
     elif scales.dtype.element_ty == tl.float32:
-        s = _load(scales, groups, present, scale_stride, n0 + tl.arange(0, BN))
+        s = _load(scales, groups, present, scale_stride, n0 + tl.arange(0, BN), EVEN)
     else:
         s = _load(
-            _words(scales), groups, present, scale_stride // 2, n0 // 2 + tl.arange(0, BN // 2)
+            _words(scales),
+            groups,
+            present,
+            scale_stride // 2,
+            n0 // 2 + tl.arange(0, BN // 2),
+            EVEN,
         )
         s = halves(s, scales.dtype.element_ty).reshape(spans, BN)
     z = None
     if zeros is not None:
-        z = _load(zeros, groups, present, scale_stride // 8, n0 // 8 + tl.arange(0, BN // 8))
+        z = _load(zeros, groups, present, scale_stride // 8, n0 // 8 + tl.arange(0, BN // 8), EVEN)
         z = z[:, :, None] >> 4 * _opaque_range(4, codes, k)
         z = (tl.join(z, z >> 16) & 15).reshape(spans, BN).trans()[:, :, None]
 
@@ -98,8 +117,8 @@ def marlin(
 
 
 @triton.jit
-def marlin_order(tile):
-    """Sorts the rows of a `marlin` tile, or of its product with the inputs."""
+def marlin_finish(tile, scales, n0, n):
+    """Sorts the rows."""
     rows: tl.constexpr = tile.shape[0]
     width: tl.constexpr = tile.shape[1]
     tile = tile.reshape(rows // 64, 4, 2, 8, width).permute(1, 3, 0, 2, 4)
@@ -110,12 +129,12 @@ def marlin_order(tile):
 def tiled(
     codes, scales, zeros, code_stride, scale_stride, n, k, n0, step,
     BITS: tl.constexpr, GROUP: tl.constexpr, INNER: tl.constexpr,
-    DTYPE: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+    DTYPE: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, EVEN: tl.constexpr,
 ):  # fmt: skip
     """Row 8b + a, column 32(INNER r + d) + 8i + 2c + e is in word [b, r, a, c, d]."""
     spans: tl.constexpr = BK // _span(GROUP, BK)
     b = n0 // 8 + tl.arange(0, BN // 8)
-    words = _load(codes, b, b * 8 < n, code_stride, step * BK + tl.arange(0, BK))
+    words = _load(codes, b, b * 8 < n, code_stride, step * BK + tl.arange(0, BK), EVEN)
     pairs = tl.join(tl.join(words, words >> 8), tl.join(words >> 4, words >> 12))
     pairs = pairs.reshape(BN // 8, BK // 32 // INNER, 8, 4, 4 * INNER)  # b, r, a, c, di
     pairs = pairs.permute(0, 2, 1, 4, 3).reshape(BN, spans, BK // spans // 2)
@@ -124,14 +143,14 @@ def tiled(
     groups = _groups(step, GROUP, BK)
     present = groups * GROUP < k
     if scales.dtype.element_ty == tl.float32:
-        s = _load(scales, groups, present, scale_stride, 2 * (n0 + tl.arange(0, BN)))
+        s = _load(scales, groups, present, scale_stride, 2 * (n0 + tl.arange(0, BN)), EVEN)
     else:
-        s = _load(_words(scales), groups, present, scale_stride // 2, n0 + tl.arange(0, BN))
+        s = _load(_words(scales), groups, present, scale_stride // 2, n0 + tl.arange(0, BN), EVEN)
         s = s.to(tl.int16).to(scales.dtype.element_ty, bitcast=True)
     z = None
     if zeros is not None:
         z = _load(
-            _words(zeros), groups, present, scale_stride // 8, n0 // 4 + tl.arange(0, BN // 4)
+            _words(zeros), groups, present, scale_stride // 8, n0 // 4 + tl.arange(0, BN // 4), EVEN
         )
         z = z[:, :, None] >> 8 * _opaque_range(4, codes, k) & 15
         z = z.reshape(spans, BN).trans()[:, :, None]
@@ -139,23 +158,22 @@ def tiled(
 
 
 @triton.jit
-def _load_streams(codes, rows, n, stride, step, WIDTH: tl.constexpr):
+def _load_streams(codes, rows, n, stride, step, WIDTH: tl.constexpr, EVEN: tl.constexpr):
     """WIDTH words of each row, loaded in short runs: whole rows would all start in one bank."""
     run: tl.constexpr = min(WIDTH, 8)
     columns = step * WIDTH + run * tl.arange(0, WIDTH // run)[:, None, None]
     columns += tl.arange(0, run)[None, None, :]
-    pointers = _words(codes) + rows.to(tl.int64)[None, :, None] * stride + columns
-    words = tl.load(pointers, (rows < n)[None, :, None] & (columns < stride), other=0)
+    words = _gather(codes, rows[None, :, None], rows[None, :, None] < n, stride, columns, EVEN)
     return words.permute(1, 0, 2).reshape(rows.shape[0], WIDTH)
 
 
 @triton.jit
-def _load_triples(codes, rows, n, stride, step, BK: tl.constexpr):
+def _load_triples(codes, rows, n, stride, step, BK: tl.constexpr, EVEN: tl.constexpr):
     """Regroups 3-bit streams, which hold 32 codes in three words, as 8 codes a word."""
     first = 3 * (step * (BK // 32) + tl.arange(0, BK // 32))
-    a = _load(codes, rows, rows < n, stride, first).to(tl.uint32, bitcast=True)
-    b = _load(codes, rows, rows < n, stride, first + 1).to(tl.uint32, bitcast=True)
-    c = _load(codes, rows, rows < n, stride, first + 2).to(tl.uint32, bitcast=True)
+    a = _load(codes, rows, rows < n, stride, first, EVEN).to(tl.uint32, bitcast=True)
+    b = _load(codes, rows, rows < n, stride, first + 1, EVEN).to(tl.uint32, bitcast=True)
+    c = _load(codes, rows, rows < n, stride, first + 2, EVEN).to(tl.uint32, bitcast=True)
     quarters = tl.join(tl.join(a, b >> 16 | c << 16), tl.join(a >> 24 | b << 8, c >> 8))
     return quarters.reshape(rows.shape[0], BK // 8).to(tl.int32, bitcast=True)
 
@@ -164,22 +182,22 @@ def _load_triples(codes, rows, n, stride, step, BK: tl.constexpr):
 def plain(
     codes, scales, zeros, code_stride, scale_stride, n, k, n0, step,
     BITS: tl.constexpr, GROUP: tl.constexpr, INNER: tl.constexpr,
-    DTYPE: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+    DTYPE: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, EVEN: tl.constexpr,
 ):  # fmt: skip
     """Each row is a stream of codes, lowest bit first. Scales and zero points are [N, G]."""
     span: tl.constexpr = _span(GROUP, BK)
     per_word: tl.constexpr = 8 if BITS == 3 else 32 // BITS
     rows = n0 + tl.arange(0, BN)
     if BITS == 3:
-        words = _load_triples(codes, rows, n, code_stride, step, BK)[:, :, None]
+        words = _load_triples(codes, rows, n, code_stride, step, BK, EVEN)[:, :, None]
     else:
-        words = _load_streams(codes, rows, n, code_stride, step, BK // per_word)[:, :, None]
+        words = _load_streams(codes, rows, n, code_stride, step, BK // per_word, EVEN)[:, :, None]
 
     groups = _groups(step, GROUP, BK)
-    s = _load(scales, rows, rows < n, scale_stride, groups)[:, :, None]
+    s = _load(scales, rows, rows < n, scale_stride, groups, EVEN)[:, :, None]
     z = None
     if zeros is not None:
-        z = _load(zeros, rows, rows < n, scale_stride, groups).to(tl.int32)[:, :, None]
+        z = _load(zeros, rows, rows < n, scale_stride, groups, EVEN).to(tl.int32)[:, :, None]
 
     if span == 1:  # In groups of odd size neighbours may differ in scale, so none are paired.
         singles = (words >> BITS * tl.arange(0, per_word)).reshape(BN, BK, 1)
@@ -194,20 +212,18 @@ def plain(
 def int8(
     codes, scales, zeros, code_stride, scale_stride, n, k, n0, step,
     BITS: tl.constexpr, GROUP: tl.constexpr, INNER: tl.constexpr,
-    DTYPE: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+    DTYPE: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, EVEN: tl.constexpr,
 ):  # fmt: skip
-    """Codes and zero points are stored less 128. Rows are aligned to INNER bytes, 4 or 1."""
+    """q - z, which every DTYPE holds exactly. `int8_finish` scales it."""
     rows = n0 + tl.arange(0, BN)
-    if INNER == 4:
-        words = _load_streams(codes, rows, n, code_stride, step, BK // 4)[:, :, None]
-        pairs = stream_pairs(words ^ -0x7F7F7F80, _opaque_range(2, codes, k), 8)
-    else:
-        even = step * BK + 2 * tl.arange(0, BK // 2)
-        low = _load(codes, rows, rows < n, code_stride, even).to(tl.int32) + 128
-        high = _load(codes, rows, rows < n, code_stride, even + 1).to(tl.int32) + 128
-        pairs = low | high << 16
-    s = tl.load(scales + rows, rows < n, other=0.0)[:, None]
     z = None
     if zeros is not None:
-        z = tl.load(zeros + rows, rows < n, other=0).to(tl.int32)[:, None] + 128
-    return dequantize_pairs(pairs.reshape(BN, BK // 2), s, z, 8, DTYPE).reshape(BN, BK)
+        z = tl.load(zeros + rows, rows < n, other=0)[:, None]
+    q = _load(codes, rows, rows < n, code_stride, step * BK + tl.arange(0, BK), EVEN)
+    return widen_bytes(q, z, DTYPE)
+
+
+@triton.jit
+def int8_finish(tile, scales, n0, n):
+    rows = n0 + tl.arange(0, tile.shape[0])
+    return tile.to(tl.float32) * tl.load(scales + rows, rows < n).to(tl.float32)[:, None]

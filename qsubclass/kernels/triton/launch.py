@@ -12,8 +12,8 @@ class Chip(NamedTuple):
     multiprocessors: int
     shared_memory: int
     """The bytes that one program may use."""
-    overlaps: bool
-    """Whether a kernel can start while the one before it drains (compute capability 9.0)."""
+    arch: int
+    """The major compute capability."""
 
 
 def supported(device: torch.device | int | None = None) -> bool:
@@ -24,14 +24,14 @@ def supported(device: torch.device | int | None = None) -> bool:
 @functools.cache
 def chip(device: torch.device) -> Chip:
     if triton.knobs.runtime.interpret:
-        return Chip(multiprocessors=4, shared_memory=227 << 10, overlaps=False)
+        return Chip(multiprocessors=4, shared_memory=227 << 10, arch=0)
     if device.type != "cuda" or not supported(device):
         raise RuntimeError(
             f"qsubclass's Triton kernels need an NVIDIA GPU of compute capability 8.0 or later, "
             f"which {device} is not; move the model to one, or to the CPU"
         )
-    gpu = torch.cuda.get_device_properties(device)
-    return Chip(gpu.multi_processor_count, gpu.shared_memory_per_block_optin, gpu.major >= 9)
+    gpu: Any = torch.cuda.get_device_properties(device)
+    return Chip(gpu.multi_processor_count, gpu.shared_memory_per_block_optin, gpu.major)
 
 
 _compiled: dict[tuple[Any, ...], Any] = {}
@@ -40,26 +40,26 @@ _compiled: dict[tuple[Any, ...], Any] = {}
 def launch(
     kernel: Any,
     grid: tuple[int, int, int],
-    tensors: tuple[Tensor | None, ...],
+    tensors: tuple[Any, ...],
     counts: tuple[int, ...],
     settings: tuple[Any, ...],
     warps: int,
 ) -> None:
-    """Run `kernel(*tensors, *counts, *settings, OVERLAP)` on the first tensor's device.
+    """Run `kernel(*tensors, *counts, *settings, ARCH)` on the first tensor's device.
 
     Triton's own dispatch takes longer than these kernels run, so it is passed once for each
     combination of what it specializes on: dtypes, alignments and `settings`. The kernel must
-    declare its `counts` as `do_not_specialize`.
+    declare its `counts` as `do_not_specialize`. After the first, `tensors` may also be None, or
+    descriptors whose dtype and block the other arguments determine.
     """
-    assert tensors[0] is not None
     device = tensors[0].device
-    overlap = chip(device).overlaps
-    arguments = (*tensors, *counts, *settings, overlap)
-    kinds = [t if t is None else (t.dtype, t.data_ptr() % 16) for t in tensors]
+    arch = chip(device).arch
+    arguments = (*tensors, *counts, *settings, arch)
+    kinds = [(t.dtype, t.data_ptr() % 16) if isinstance(t, Tensor) else type(t) for t in tensors]
     key = (kernel, device, settings, warps, *kinds)
     with torch.cuda._DeviceGuard(-1 if device.index is None else device.index):
         if (compiled := _compiled.get(key)) is not None:
             compiled[grid](*arguments)
         else:
-            options = {"num_warps": warps, "launch_pdl": overlap, "enable_fp_fusion": False}
+            options = {"num_warps": warps, "launch_pdl": arch >= 9, "enable_fp_fusion": False}
             _compiled[key] = kernel[grid](*arguments, **options)

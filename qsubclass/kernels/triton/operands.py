@@ -24,7 +24,7 @@ class Format(NamedTuple):
     bits: int
     group: int
     inner: int = 0
-    order: Any = None
+    finish: Any = None
 
 
 class Weight(NamedTuple):
@@ -47,7 +47,7 @@ def marlin_weight(
     check("zeros", zeros, x, (groups, rows // 8), (torch.int32,))
     # One group has its own order of scales, even if it is one only because k is small.
     grid = bits, group * (groups > 1)
-    format = Format(rows * bits // 2, rows, n, k, decoders.marlin, *grid, 0, decoders.marlin_order)
+    format = Format(rows * bits // 2, rows, n, k, decoders.marlin, *grid, 0, decoders.marlin_finish)
     return Weight(codes, _aligned(scales), zeros, format)
 
 
@@ -90,8 +90,7 @@ def int8_weight(
     check("codes", codes, x, (n, k), (torch.int8,))
     check("scales", scales, x, (n,))
     check("zeros", zeros, x, (n,), (torch.int8,))
-    load_bytes = 4 if k % 4 == 0 and codes.data_ptr() % 4 == 0 else 1
-    format = Format(k // load_bytes, 1, n, k, decoders.int8, 8, 0, load_bytes)
+    format = Format(k, 1, n, k, decoders.int8, 8, 0, finish=decoders.int8_finish)
     return Weight(codes, scales, zeros, format)
 
 

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="annotation-unchecked"
 """Dequantization of two codes at a time, in the halves of one 32-bit register.
 
 A code is never converted to a float. It is written into the mantissa of a constant whose last
@@ -145,3 +145,32 @@ def dequantize_pairs(pairs, scales, zeros, BITS: tl.constexpr, DTYPE: tl.constex
             trailing = narrow(scales.to(tl.float32) - leading.to(tl.float32), DTYPE)
             rest = _fma(centered, _both(trailing), rest, DTYPE)
         return halves(_fma(centered, _both(leading), rest, DTYPE), DTYPE)
+
+
+# Each reads two signed bytes. In fp16 they become 1024 + (q + 128). In bf16 their low seven bits go
+# into the mantissa of 128, and the sign chooses between subtracting 128 and 256.
+_SPREAD = "{.reg .b32 a, b, c; cvt.u32.u16 a, $1; prmt.b32 a, a, 0, 0x4140; "
+_TO_FP16 = tl.constexpr(
+    _SPREAD + "xor.b32 a, a, 0x64806480; mov.b32 b, 0x64806480; sub.f16x2 $0, a, b;}"
+)
+_TO_BF16 = tl.constexpr(
+    _SPREAD + "lop3.b32 b, a, 0x00800080, 0xC300C300, 0x6a; mov.b32 c, 0x3F803F80; "
+    "lop3.b32 a, a, 0x007F007F, 0x43004300, 0x6a; fma.rn.bf16x2 $0, a, c, b;}"
+)
+
+
+@triton.jit
+def widen_bytes(codes, zeros, DTYPE: tl.constexpr):
+    """codes - zeros as DTYPE, for int8 tensors. `zeros` may be None.
+
+    The shape is left alone, since only then does Triton spread the bytes over the memory banks.
+    """
+    if INTERPRETED or DTYPE.is_fp32():
+        offset = 0 if zeros is None else zeros.to(tl.int32)
+        return (codes.to(tl.int32) - offset).to(tl.float32).to(DTYPE)
+    else:
+        if DTYPE.is_bf16():
+            values = tl.inline_asm_elementwise(_TO_BF16, "=r,h", [codes], tl.bfloat16, True, 2)
+        else:
+            values = tl.inline_asm_elementwise(_TO_FP16, "=r,h", [codes], tl.float16, True, 2)
+        return values if zeros is None else values - zeros.to(DTYPE)

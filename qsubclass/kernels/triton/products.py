@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from qsubclass.kernels.triton import tiles, w8a8
 from qsubclass.kernels.triton.autotune import fastest
@@ -56,11 +57,18 @@ def fused(x: Tensor, weight: Weight, bias: Tensor | None, out: Tensor, tile: Til
     if tile.splits > 1:
         words = 16 * ceil_div(programs, 16) + programs * tile.splits * tile.bm * tile.bn // 2
         scratch = x.new_empty(words, dtype=torch.int64)
-    tensors = (x, bias, out, scratch, *weight[:3])
-    settings = (*weight.format, tile.bm, tile.bn, tile.bk, tile.stages)
-    launch(
-        fused_linear, (programs, tile.splits, 1), tensors, (m, tile.splits), settings, tile.warps
-    )
+    source: Tensor | TensorDescriptor = x
+    if tile.bm > 64 and chip(x.device).arch >= 9 and x.shape[1] % 8 == 0:
+        source = TensorDescriptor.from_tensor(x, [tile.bm, tile.bk])  # For the bulk copy engine.
+    tensors = (out, source, bias, scratch, *weight[:3])
+    settings = (*weight.format, tile.bm, tile.bn, tile.bk, tile.stages, _even(weight, tile))
+    grid = (programs, tile.splits, 1)
+    launch(fused_linear, grid, tensors, (m, tile.splits), settings, tile.warps)
+
+
+def _even(weight: Weight, tile: Tile) -> bool:
+    n, k = weight.format.n, weight.format.k
+    return n % tile.bn == 0 and k % tile.bk == 0 and n * k < 1 << 31
 
 
 def through_cublas(x: Tensor, weight: Weight, bias: Tensor | None, out: Tensor, tile: Tile) -> None:
@@ -71,7 +79,7 @@ def through_cublas(x: Tensor, weight: Weight, bias: Tensor | None, out: Tensor, 
     for first in range(0, n, height):
         slab, columns = buffer[: n - first], slice(first, first + height)
         grid = (ceil_div(len(slab), tile.bn) * ceil_div(k, tile.bk), 1, 1)
-        settings = (*weight.format, tile.bn, tile.bk)
+        settings = (*weight.format, tile.bn, tile.bk, _even(weight, tile))
         launch(dequantize, grid, (slab, *weight[:3]), (first // tile.bn,), settings, tile.warps)
         if bias is None:
             torch.mm(x, slab.t(), out=out.view(-1, n)[:, columns])

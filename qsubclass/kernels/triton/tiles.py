@@ -34,7 +34,7 @@ def bucket(rows: int) -> int:
 
 def weight_only(rows: int, dtype: torch.dtype, format: Format, chip: Chip) -> list[Tile]:
     """Candidates differ in `splits`, which is no compile-time constant, more often than in size."""
-    slow_decode = dtype == torch.float32 or format.group % 16 != 0
+    slow_decode = dtype == torch.float32 or format.group % 16 != 0 or format.k % 16 != 0
     if rows > (64 if slow_decode else 2048):
         return [CUBLAS]
     if slow_decode:
@@ -50,7 +50,7 @@ def weight_only(rows: int, dtype: torch.dtype, format: Format, chip: Chip) -> li
         return [CUBLAS]
     programs = ceil_div(rows, tile.bm) * ceil_div(format.n, tile.bn)
     most = min(16, ceil_div(format.k, 2 * tile.bk))
-    waves = (2, 3, 1) if rows <= 64 else (1,)
+    waves = (2, 3, 4, 1) if rows <= 64 else (1,) if rows <= 128 else (0,)
     splits = [max(1, min(most, wave * chip.multiprocessors // programs)) for wave in waves]
     options = [tile._replace(splits=count) for count in dict.fromkeys(splits)]
     return options if rows <= 64 else [*options, CUBLAS]
@@ -58,7 +58,7 @@ def weight_only(rows: int, dtype: torch.dtype, format: Format, chip: Chip) -> li
 
 def integer(rows: int, n: int, chip: Chip) -> list[Tile]:
     if rows <= 64:
-        options = [Tile(rows, 32, 512, 4, 4), Tile(rows, 64, 256, 4, 4)]
+        options = [Tile(rows, 64, 256, 4, 4), Tile(rows, 32, 512, 4, 4)]
     else:
         options = [Tile(128, 128, 128, 8, 3), Tile(64, 64, 256, 4, 4)]
     return [_fit(tile, tile.bk * (tile.bm + tile.bn), chip) for tile in options]

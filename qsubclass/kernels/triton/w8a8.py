@@ -11,15 +11,15 @@ _ROUNDER = tl.constexpr(12582912.0)
 
 
 @triton.jit
-def round_rows(x, input_grid, rounded, row_stats, k, BK: tl.constexpr, OVERLAP: tl.constexpr):
+def round_rows(x, input_grid, rounded, row_stats, k, BK: tl.constexpr, ARCH: tl.constexpr):
     """rounded [m, k] = clamp(round(x / sx + zx)), a row a program.
 
     `input_grid` holds (sx, zx); without it, sx = max|row| / 127.5 and zx = 0. `row_stats`
     (float32 [m, 2]) receives sx, or NaN if the row is not finite, and the bits of its int32 sum.
     """
     row = tl.program_id(0).to(tl.int64)
-    await_inputs(OVERLAP)
-    admit_next(OVERLAP)
+    await_inputs(ARCH)
+    admit_next(ARCH)
     if input_grid is None:
         largest = tl.zeros([BK], tl.float32)
         for start in range(0, k, BK):
@@ -47,7 +47,7 @@ def round_rows(x, input_grid, rounded, row_stats, k, BK: tl.constexpr, OVERLAP: 
 def integer_linear(
     rounded, row_stats, input_grid, bias, out, codes, scales, zeros, m, n, k,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, STAGES: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    ARCH: tl.constexpr,
 ):  # fmt: skip
     """out [m, n] = sx * s * (rounded - zx) @ (codes - z).T + bias.
 
@@ -58,7 +58,7 @@ def integer_linear(
     rows = tl.program_id(0) // tl.cdiv(m, BM) * BN + tl.arange(0, BN)
     rounded += tokens.to(tl.int64)[:, None] * k
     codes += rows.to(tl.int64)[:, None] * k
-    await_inputs(OVERLAP)
+    await_inputs(ARCH)
 
     acc = tl.zeros([BN, BM], tl.int32)
     code_sums = tl.zeros([BN, 16], tl.int32)
@@ -70,7 +70,7 @@ def integer_linear(
         if input_grid is not None:  # A narrow second product is cheaper than a sum in registers.
             code_sums = tl.dot(q, tl.full([BK, 16], 1, tl.int8), code_sums, out_dtype=tl.int32)
 
-    admit_next(OVERLAP)
+    admit_next(ARCH)
     row_stats += 2 * tokens.to(tl.int64)
     z = 0
     if zeros is not None:

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="annotation-unchecked"
 """The two kernels that every layout shares: the fused product, and dequantization to memory."""
 
 import triton
@@ -11,17 +11,35 @@ _LIVE = tl.constexpr(0x5A3C_96E1_D27B_4800)
 
 
 @triton.jit
-def await_inputs(OVERLAP: tl.constexpr):
+def await_inputs(ARCH: tl.constexpr):
     """Waits for the stream's previous kernel, which on Hopper may still be running."""
-    if OVERLAP:
+    if ARCH >= 9:
         tl.extra.cuda.gdc_wait()
 
 
 @triton.jit
-def admit_next(OVERLAP: tl.constexpr):
+def admit_next(ARCH: tl.constexpr):
     """Lets the stream's next kernel start, and wait for this one in its own `await_inputs`."""
-    if OVERLAP:
+    if ARCH >= 9:
         tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def _await_products(ARCH: tl.constexpr, BM: tl.constexpr):
+    """Triton 3.6 lets a step overwrite weights that the last step's product is still reading."""
+    if ARCH == 9 and BM > 64:
+        tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0;", "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
+def _load_inputs(x, m0, k0, m, k, BM: tl.constexpr, BK: tl.constexpr, EVEN: tl.constexpr):
+    """x[m0 : m0 + BM, k0 : k0 + BK], with zeros outside it. x is a pointer or a descriptor."""
+    if isinstance(x, tl.tensor_descriptor):
+        return x.load([m0, k0])
+    else:
+        tokens, columns = m0 + tl.arange(0, BM)[:, None], k0 + tl.arange(0, BK)[None, :]
+        mask = tokens < m if EVEN else (tokens < m) & (columns < k)
+        return tl.load(x + tokens.to(tl.int64) * k + columns, mask, other=0.0)
 
 
 @triton.jit
@@ -75,10 +93,10 @@ def store_tile(out, acc, bias, tokens, rows, m, n):
 
 @triton.jit(do_not_specialize=["m", "splits"])
 def fused_linear(
-    x, bias, out, scratch, codes, scales, zeros, m, splits, code_stride, scale_stride, n, k,
+    out, x, bias, scratch, codes, scales, zeros, m, splits, code_stride, scale_stride, n, k,
     DECODE: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, INNER: tl.constexpr,
-    ORDER: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
-    STAGES: tl.constexpr, OVERLAP: tl.constexpr,
+    FINISH: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+    STAGES: tl.constexpr, EVEN: tl.constexpr, ARCH: tl.constexpr,
 ):  # fmt: skip
     """out [m, n] = x [m, k] @ W.T + bias, on a grid of (tiles, splits of k).
 
@@ -87,28 +105,29 @@ def fused_linear(
     [tiles, splits, BM, BN]; it is None when k is not split.
     """
     tile, split = tl.program_id(0), tl.program_id(1)
-    tokens = tile % tl.cdiv(m, BM) * BM + tl.arange(0, BM)
+    m0 = tile % tl.cdiv(m, BM) * BM
     n0 = tile // tl.cdiv(m, BM) * BN
     steps = tl.cdiv(k, BK)
-    x += tokens.to(tl.int64)[:, None] * k
-    await_inputs(OVERLAP)
+    await_inputs(ARCH)
+    admit_next(ARCH)
     if scratch is not None:
         seen = tl.load(scratch + tile, volatile=True)
 
     acc = tl.zeros([BN, BM], tl.float32)
     for step in tl.range(steps * split // splits, steps * (split + 1) // splits, num_stages=STAGES):
-        columns = step * BK + tl.arange(0, BK)[None, :]
-        inputs = tl.load(x + columns, (tokens < m)[:, None] & (columns < k), other=0.0)
+        _await_products(ARCH, BM)
+        inputs = _load_inputs(x, m0, step * BK, m, k, BM, BK, EVEN)
         w = DECODE(
             codes, scales, zeros, code_stride, scale_stride, n, k, n0, step,
-            BITS, GROUP, INNER, inputs.dtype, BN, BK,
+            BITS, GROUP, INNER, inputs.dtype, BN, BK, EVEN,
         )  # fmt: skip
         acc = _dot(w, inputs.trans(), acc)
+        if ARCH == 9 and BM <= 64:
+            acc = tl.inline_asm_elementwise("", "=f,0", [acc], tl.float32, True, 1)
 
-    admit_next(OVERLAP)
-    if ORDER is not None:
-        acc = ORDER(acc)
-    rows = n0 + tl.arange(0, BN)
+    if FINISH is not None:
+        acc = FINISH(acc, scales, n0, n)
+    tokens, rows = m0 + tl.arange(0, BM), n0 + tl.arange(0, BN)
     if scratch is None:
         store_tile(out, acc, bias, tokens, rows, m, n)
     else:
@@ -125,18 +144,19 @@ def fused_linear(
 def dequantize(
     out, codes, scales, zeros, first_tile, code_stride, scale_stride, n, k,
     DECODE: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, INNER: tl.constexpr,
-    ORDER: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, OVERLAP: tl.constexpr,
+    FINISH: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+    EVEN: tl.constexpr, ARCH: tl.constexpr,
 ):  # fmt: skip
     """out [any, k] = W from row `first_tile * BN` on, a tile a program."""
     step = tl.program_id(0) % tl.cdiv(k, BK)
     n0 = (first_tile + tl.program_id(0) // tl.cdiv(k, BK)) * BN
-    await_inputs(OVERLAP)
+    await_inputs(ARCH)
     w = DECODE(
         codes, scales, zeros, code_stride, scale_stride, n, k, n0, step,
-        BITS, GROUP, INNER, out.dtype.element_ty, BN, BK,
+        BITS, GROUP, INNER, out.dtype.element_ty, BN, BK, EVEN,
     )  # fmt: skip
-    if ORDER is not None:
-        w = ORDER(w)
+    if FINISH is not None:
+        w = narrow(FINISH(w, scales, n0, n).to(tl.float32), w.dtype)
     rows = n0 + tl.arange(0, BN)[:, None]
     columns = step * BK + tl.arange(0, BK)[None, :]
     tl.store(
