@@ -68,7 +68,7 @@ class Awq(Format):
         return "has no place for act-order" if act_order else None
 
     @classmethod
-    def cautions(cls, layer: Layer) -> Iterator[str]:
+    def cautions(cls, layer: Layer, layers: Sequence[Layer]) -> Iterator[str]:
         if layer.kind in ("head", "embedding", "conv1d"):
             yield "other AWQ readers take only the nn.Linear layers inside a model's blocks"
 

@@ -1,5 +1,6 @@
 """What a checkpoint format is: a module's tensors and a config, to and from `Affine`."""
 
+import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -9,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from qsubclass.affine import FLOAT_DTYPES, Affine
+from qsubclass.affine import FLOAT_DTYPES, Affine, consecutive_groups
 from qsubclass.formats.files import CheckpointError, Entry, TensorFiles
 from qsubclass.formats.settings import Settings
 from qsubclass.layouts.base import Activations, Scheme
@@ -70,7 +71,7 @@ class Stored:
 
     def read(self, part: str) -> Tensor:
         tensor = self.files.read(self.key(part))
-        if tensor.is_floating_point() and not tensor.isfinite().all():
+        if tensor.is_floating_point() and not all(map(math.isfinite, tensor.aminmax())):
             raise self.error(part, "is not finite: it holds NaN or infinity")
         return tensor.to(self.device)
 
@@ -88,6 +89,8 @@ class Stored:
         if g_idx_part is None or g_idx_part not in self:
             return Affine.of(codes, scales, zeros, scheme.bits, scheme.group_size)
         g_idx = self.read(g_idx_part)
+        if g_idx.equal(consecutive_groups(len(g_idx), scheme.group_size, g_idx.device).to(g_idx)):
+            return self.affine(scheme, codes, scales, zeros)  # the usual case, and quicker
         try:
             return Affine.checked(codes, scales, zeros, g_idx, scheme.bits, scheme.group_size)
         except ValueError as error:
@@ -144,7 +147,7 @@ class Format(ABC):
         return cls.scheme_refusal(layer.header.scheme)
 
     @classmethod
-    def cautions(cls, layer: Layer) -> Iterator[str]:
+    def cautions(cls, layer: Layer, layers: Sequence[Layer]) -> Iterator[str]:
         """Which known readers will refuse a layer that the format can hold, and why."""
         yield from ()
 

@@ -39,7 +39,7 @@ class Checkpoint(NamedTuple):
     """None for this library's own format, which a model's own `save_pretrained` writes."""
 
     @classmethod
-    def open(cls, source: PathLike, **hub_options: Any) -> "Checkpoint":
+    def open(cls, source: PathLike, *, code: bool = False, **hub_options: Any) -> "Checkpoint":
         settings = find_settings(find_folder(source, weights=False, **hub_options))
         if settings is None:
             raise CheckpointError(
@@ -47,7 +47,7 @@ class Checkpoint(NamedTuple):
                 "transformers, and call qsubclass.quantize_."
             )
         reader = None if settings.method == native.KEY else reader_for(settings)
-        folder = find_folder(source, weights=True, **hub_options)
+        folder = find_folder(source, weights=True, code=code, **hub_options)
         files = TensorFiles(find_weights(folder, settings.get("model_file_base_name")))
         return cls(folder, settings, files, reader)
 

@@ -7,16 +7,14 @@ Both: weight_scale, [N, G] or [1]; for static inputs, input_scale and input_zero
 """
 
 import math
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from qsubclass.affine import BITS, group_count
+from qsubclass.affine import group_count
 from qsubclass.bits import pack_bits, unpack_bits
-from qsubclass.diagnostics import warn_once
 from qsubclass.formats.base import (
     FLOATS,
     INDICES,
@@ -28,11 +26,11 @@ from qsubclass.formats.base import (
     Stored,
     word_count,
 )
+from qsubclass.formats.config_groups import Group, is_w8a8, write_group
 from qsubclass.formats.files import TensorFiles
 from qsubclass.formats.settings import Settings
-from qsubclass.layouts.base import Activations, Scheme
+from qsubclass.layouts.base import Scheme
 
-_PACKED, _BYTES = "pack-quantized", "int-quantized"
 _INT8 = (torch.int8,)
 
 
@@ -54,13 +52,11 @@ class CompressedTensors(Format):
             if section.values and str(section.get("format")).lower() != "dense":
                 raise settings.error(f"{key} is set, which is not supported")
         groups = settings.section("config_groups")
-        self._groups = [groups.section(name) for name in groups.values]
+        self._groups = [Group.read(groups.section(name), settings) for name in groups.values]
         self._ignored = settings.names("ignore")
-        self._by_target: dict[str, Settings] = {}
+        self._by_target: dict[str, Group] = {}
         for group in self._groups:
-            group.choice("format", (_PACKED, _BYTES), settings.get("format"))
-            _scheme(group)
-            for target in group.names("targets"):
+            for target in group.targets:
                 self._by_target.setdefault(target, group)
         self._patterns = {
             target: settings.pattern(target[3:])
@@ -73,7 +69,7 @@ class CompressedTensors(Format):
         unscaled = {module for module, _, part in split if part == "weight"}
         return sorted(unscaled.union(super().modules(files)))
 
-    def _group(self, stored: Stored) -> Settings:
+    def _group(self, stored: Stored) -> Group:
         """An exact name outranks a pattern, and that a class."""
         name = stored.name
         matches = [name, *(key for key, regex in self._patterns.items() if regex.match(name))]
@@ -88,30 +84,25 @@ class CompressedTensors(Format):
 
     def describe(self, stored: Stored) -> Header:
         group = self._group(stored)
-        scheme = _scheme(group)
-        if group.choice("format", (_PACKED, _BYTES), self.settings.get("format")) == _BYTES:
-            n, k = stored.size("weight", _INT8)
-            header = Header(n, k, scheme, "weight_g_idx" in stored)
-        else:
+        scheme = group.scheme
+        if group.packed:
             header = _packed_header(stored, scheme)
+        else:
+            header = Header(*stored.size("weight", _INT8), scheme, "weight_g_idx" in stored)
         n, k = header.n, header.k
-        weights, groups = group.section("weights"), group_count(k, scheme.group_size)
-        _expect_grid(stored, header, "weight_scale", FLOATS, _strategy(weights) == "tensor")
+        groups = group_count(k, scheme.group_size)
+        _expect_grid(stored, header, "weight_scale", FLOATS, group.per_tensor)
         if "weight_zero_point" in stored or not scheme.symmetric:
             if stored.entry("weight_zero_point").dtype in _INT8:
-                _expect_grid(
-                    stored, header, "weight_zero_point", _INT8, _strategy(weights) == "tensor"
-                )
+                _expect_grid(stored, header, "weight_zero_point", _INT8, group.per_tensor)
             else:
                 words = _stream_words(n, scheme.bits, stored.size("weight_zero_point", WORDS)[0])
                 stored.expect(header, "weight_zero_point", WORDS, words, groups)
-        shuffled = str(weights.get("actorder")).lower() in ("group", "dynamic", "true")
-        if "weight_g_idx" in stored or (shuffled and groups > 1):
+        if "weight_g_idx" in stored or (group.shuffled and groups > 1):
             stored.expect(header, "weight_g_idx", INDICES, k)
         if scheme.activations == "int8_static":
             _expect_grid(stored, header, "input_scale", FLOATS, True)
-            asymmetric = not group.section("input_activations").flag("symmetric", True)
-            if asymmetric or "input_zero_point" in stored:
+            if not group.symmetric_inputs or "input_zero_point" in stored:
                 _expect_grid(stored, header, "input_zero_point", (*_INT8, *INDICES), True)
         elif "input_scale" in stored:
             raise stored.error("input_scale", "is there, but the config has no static inputs")
@@ -143,7 +134,7 @@ class CompressedTensors(Format):
         return None
 
     @classmethod
-    def cautions(cls, layer: Layer) -> Iterator[str]:
+    def cautions(cls, layer: Layer, layers: Sequence[Layer]) -> Iterator[str]:
         _, k, scheme, act_order = layer.header
         if act_order:
             yield "compressed-tensors 0.21 and vLLM no longer read act-order (weight_g_idx)"
@@ -151,20 +142,22 @@ class CompressedTensors(Format):
             yield "transformers and vLLM need input widths that are a multiple of the group size"
         if scheme.bits not in (4, 8):
             yield "vLLM's Marlin kernels take only 4 and 8 bits"
-        if scheme.activations and not _is_w8a8(scheme):
+        if scheme.activations and not is_w8a8(scheme):
             yield "vLLM does not read int8 activations with one scale a group"
         if layer.kind == "conv1d":
-            yield "transformers does not read quantized Conv1D layers in this format; try 'gptq'"
+            yield "transformers skips Conv1D layers in this format, leaving them random; try 'gptq'"
         if layer.kind == "embedding":
             yield "transformers does not read a quantized head that is tied to the embedding"
-        if layer.kind == "expert" and (not scheme.symmetric or scheme.activations):
-            yield "transformers reads experts only if symmetric and weight-only"
+        if layer.kind == "expert":
+            first = next(other for other in layers if other.kind == "expert")
+            if not scheme.symmetric or scheme.activations or scheme != first.header.scheme:
+                yield "transformers reads only symmetric, weight-only experts, all of one scheme"
 
     @classmethod
     def encode(cls, matrix: Matrix, dtype: torch.dtype) -> dict[str, Tensor]:
         affine, activations, grid = matrix
         tensors = {"weight_scale": _in_dtype(affine.scales, dtype)}
-        if _is_w8a8(Scheme(affine.bits, affine.group_size, activations=activations)):
+        if is_w8a8(Scheme(affine.bits, affine.group_size, activations=activations)):
             tensors["weight"] = (affine.codes ^ 128).to(torch.int8)
             zeros = (affine.zeros ^ 128).to(torch.int8)
         else:
@@ -196,14 +189,8 @@ class CompressedTensors(Format):
         for layer in encoded:
             members.setdefault((layer.header.scheme, layer.header.act_order), []).append(layer)
         groups = [
-            {
-                "targets": _targets(layers, only_group=len(members) == 1),
-                "format": _BYTES if _is_w8a8(scheme) else _PACKED,
-                "weights": _weight_fields(scheme, act_order, per_tensor and _is_w8a8(scheme)),
-                "input_activations": _input_fields(scheme, symmetric_inputs),
-                "output_activations": None,
-            }
-            for (scheme, act_order), layers in members.items()
+            write_group(layers, len(members) == 1, per_tensor, symmetric_inputs)
+            for layers in members.values()
         ]
         formats = {group["format"] for group in groups}
         return {
@@ -217,45 +204,6 @@ class CompressedTensors(Format):
 
 
 # Reading
-
-
-def _strategy(fields: Settings) -> str:
-    implied = {None: "tensor", -1: "channel"}.get(fields.group_size(), "group")
-    return fields.choice("strategy", ("tensor", "channel", "group", "token"), implied)
-
-
-def _scheme(group: Settings) -> Scheme:
-    weights = group.section("weights")
-    if group.get("output_activations"):
-        raise group.error("output_activations is set, which is not supported")
-    if not weights.values:
-        raise group.error("a group without quantized weights is not supported")
-    weights.choice("type", ("int",), "int")
-    strategy = weights.choice("strategy", ("tensor", "channel", "group"), _strategy(weights))
-    group_size = weights.group_size() if strategy == "group" else -1
-    if group_size is None:
-        raise weights.error("strategy is 'group', but group_size is missing")
-    bits, symmetric = weights.choice("num_bits", BITS, 8), weights.flag("symmetric", True)
-    return Scheme(bits, group_size, symmetric, _activations(group, group_size))
-
-
-def _activations(group: Settings, group_size: int) -> Activations:
-    inputs = group.section("input_activations")
-    if not inputs.values:
-        return None
-    inputs.choice("type", ("int",), "int")
-    inputs.choice("num_bits", (8,), 8)
-    if not inputs.flag("dynamic", False):
-        inputs.choice("strategy", ("tensor",), _strategy(inputs))
-        return "int8_static"
-    inputs.choice("symmetric", (True,), True)
-    strategy = inputs.choice("strategy", ("token", "group", "tensor"), _strategy(inputs))
-    if {"token": -1, "group": inputs.group_size()}.get(strategy) != group_size:
-        warn_once(
-            f"{inputs.where}: the strategy is {strategy!r}, but activations will get one scale for "
-            "each token and weight group, so outputs differ slightly from other readers'."
-        )
-    return "int8"
 
 
 def _packed_header(stored: Stored, scheme: Scheme) -> Header:
@@ -310,10 +258,6 @@ def _input_grid(stored: Stored) -> Tensor:
 # Writing
 
 
-def _is_w8a8(scheme: Scheme) -> bool:
-    return scheme.activations is not None and scheme[:2] == (8, -1)
-
-
 def _in_dtype(scales: Tensor, dtype: torch.dtype) -> Tensor:
     """In the model's dtype, as readers expect, unless that would change them."""
     cast = scales.to(dtype)
@@ -329,40 +273,3 @@ def _collapse_uniform_grids(modules: list[dict[str, Tensor]]) -> bool:
     for tensors, name in grids:
         tensors[name] = tensors[name][0]
     return True
-
-
-def _targets(layers: list[Layer], only_group: bool) -> list[str]:
-    targets = set()
-    for layer in layers:
-        if only_group and layer.kind in ("linear", "head", "expert"):
-            targets.add("Linear")
-        elif layer.kind == "expert":  # transformers finds the experts' group by such a pattern
-            pattern = re.sub(r"(.*\\\.)\d+\b", r"\1\\d+", re.escape(layer.name))
-            targets.add(f"re:{pattern}$")
-        else:
-            targets.update((layer.name, layer.model_name))
-    return sorted(targets)
-
-
-def _weight_fields(scheme: Scheme, act_order: bool, per_tensor: bool) -> dict[str, Any]:
-    fields = _grid_fields(scheme.bits, scheme.group_size, "tensor" if per_tensor else "channel")
-    order = "group" if act_order else None
-    return {**fields, "symmetric": scheme.symmetric, "dynamic": False, "actorder": order}
-
-
-def _input_fields(scheme: Scheme, symmetric: bool) -> dict[str, Any] | None:
-    if scheme.activations == "int8_static":
-        return {**_grid_fields(8, -1, "tensor"), "symmetric": symmetric, "dynamic": False}
-    if scheme.activations == "int8":
-        return {**_grid_fields(8, scheme.group_size, "token"), "symmetric": True, "dynamic": True}
-    return None
-
-
-def _grid_fields(bits: int, group_size: int, ungrouped: str) -> dict[str, Any]:
-    grouped = group_size != -1
-    return {
-        "num_bits": bits,
-        "type": "int",
-        "strategy": "group" if grouped else ungrouped,
-        "group_size": group_size if grouped else None,
-    }

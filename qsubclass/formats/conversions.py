@@ -37,7 +37,7 @@ class Rows(NamedTuple):
 
     @property
     def numbers(self) -> list[int]:
-        return self.sources.unique_consecutive().unique().tolist()
+        return sorted(set(self.sources.unique_consecutive().tolist()))
 
 
 class Traced(NamedTuple):

@@ -20,8 +20,8 @@ INDEX = "model.safetensors.index.json"
 HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
 
 
-def find_folder(source: PathLike, *, weights: bool, **hub_options: Any) -> Path:
-    """`source` if it is a folder; otherwise its JSON files, and `weights`, from the hub."""
+def find_folder(source: PathLike, *, weights: bool, code: bool = False, **hub_options: Any) -> Path:
+    """`source` if it is a folder; otherwise its JSON files, `weights` and `code` from the hub."""
     folder = Path(source).expanduser()
     if (folder / PREVIOUS / CONFIG).is_file():
         warnings.warn(
@@ -39,7 +39,7 @@ def find_folder(source: PathLike, *, weights: bool, **hub_options: Any) -> Path:
     if not isinstance(source, str) or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", source):
         raise FileNotFoundError(f"there is no folder {folder}")
     hub = require("huggingface_hub", "transformers")
-    patterns = ["*.json", "*.safetensors"] if weights else ["*.json"]
+    patterns = ["*.json"] + ["*.safetensors"] * weights + ["*.py"] * code
     try:
         return Path(
             hub.snapshot_download(

@@ -6,7 +6,7 @@ a stream, holding z in version 2 and z - 1 in version 1. scales: float16 [G, N].
 
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -116,7 +116,7 @@ class GptqV2(Format):
         return "has no place for int8 activations" if scheme.activations else None
 
     @classmethod
-    def cautions(cls, layer: Layer) -> Iterator[str]:
+    def cautions(cls, layer: Layer, layers: Sequence[Layer]) -> Iterator[str]:
         n, k, scheme, act_order = layer.header
         if scheme.bits not in (4, 8) or not scheme.symmetric or act_order:
             yield "vLLM reads only symmetric 4- and 8-bit GPTQ, without act-order"
@@ -212,8 +212,8 @@ class GptqV1(GptqV2):
         return zeros - 1
 
     @classmethod
-    def cautions(cls, layer: Layer) -> Iterator[str]:
-        yield from super().cautions(layer)
+    def cautions(cls, layer: Layer, layers: Sequence[Layer]) -> Iterator[str]:
+        yield from super().cautions(layer, layers)
         if not layer.header.scheme.symmetric:
             yield (
                 "GPTQModel refuses asymmetric 'gptq' files that it did not write, and a zero point "

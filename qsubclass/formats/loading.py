@@ -1,6 +1,8 @@
 """Reading a quantized transformers model, one packed weight at a time."""
 
+import ctypes
 import re
+import sys
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -23,6 +25,8 @@ from qsubclass.tensor.subclass import check_dtype
 
 # Tables that old releases of transformers stored, and that models now compute.
 _OBSOLETE = (r"rotary_emb\.inv_freq$", r"position_ids$", r"\.(attn|attention)\.(masked_)?bias$")
+_CHURN_LIMIT = 2**25
+"""Weights unpacked between two calls of `_release_free_memory`."""
 
 
 def from_pretrained(
@@ -60,7 +64,7 @@ def from_pretrained(
         check_dtype(chosen)
     where = torch.empty(0, device="cpu" if device is None else device).device
     hub_options = {key: options.pop(key) for key in HUB_OPTIONS if key in options}
-    checkpoint = Checkpoint.open(path_or_name, **hub_options)
+    checkpoint = Checkpoint.open(path_or_name, code=trust_remote_code, **hub_options)
     if isinstance(checkpoint.reader, GptqV1):
         checkpoint.reader.guess_zeros = allow_ambiguous_zeros
     with torch.inference_mode(False), torch.no_grad():
@@ -71,7 +75,7 @@ def from_pretrained(
             trust_remote_code,
             options,
         )
-        loader = _Loader(model, checkpoint.files, where, layout)
+        loader = Loader(model, checkpoint.files, where, layout)
         if checkpoint.reader is None:
             loader.read_native()
         else:
@@ -82,7 +86,7 @@ def from_pretrained(
     return model.eval()
 
 
-class _Loader:
+class Loader:
     """Collects the model's tensors by name, and puts them in once all are there."""
 
     def __init__(
@@ -121,7 +125,7 @@ class _Loader:
 
     def read_native(self) -> None:
         saved = native.SavedModule(self.files)
-        saved.check_fits(self.expected, optional=skeleton.declared_ties(self.model))
+        saved.check_fits(self.expected, optional=self.expected)  # `install` reports what is missing
         for name in saved.shapes().keys() - saved.aliases.keys():
             if name in saved.weights:
                 self.loaded[name] = saved.read_weight(name, self.placement(name))
@@ -144,6 +148,7 @@ class _Loader:
         spare_floats, converter.unplaced = converter.unplaced, []
 
         probes = dict(self._probes({name: header.n for name, header in headers.items()}))
+        churn = 0
         for name, converted, key in converter.run(list(probes), probes.__getitem__):
             rows, stacked, transposed = conversions.trace(key, converted)
             transposed = transposed or state.is_conv1d(state.holder(self.model, name))
@@ -163,6 +168,10 @@ class _Loader:
                 raise
             except ValueError as error:
                 raise files.error(key, f"cannot become the model's {name!r}: {error}") from None
+            churn += n * k * len(rows)
+            if churn > _CHURN_LIMIT:
+                churn = 0
+                _release_free_memory()
 
         ignored = (*_OBSOLETE, *(self.model._keys_to_ignore_on_load_unexpected or ()))
         spare = [key for key in converter.unplaced if not _matches(ignored, key)]
@@ -237,8 +246,8 @@ class _Loader:
             if present and (name not in loaded or _same_values(loaded[name], present[0])):
                 loaded[name] = present[0]
         absent = [name for name in self.expected if name not in loaded]
-        optional = tuple(model._keys_to_ignore_on_load_missing or ())
-        if lost := state.listed(name for name in absent if not _matches(optional, name)):
+        optional = skeleton.optional_names(model)
+        if lost := state.listed(name for name in absent if name not in optional):
             raise CheckpointError(f"{self.files.path}: the model's tensors {lost} are missing")
         skeleton.initialize_(model, [*absent, *state.transient_buffers(model)], self.device)
         finished = {id(new): state.like(self.expected[name], new) for name, new in loaded.items()}
@@ -247,6 +256,12 @@ class _Loader:
         for name, source in list(model.all_tied_weights_keys.items()):
             if loaded.get(name) is not loaded.get(source):
                 del model.all_tied_weights_keys[name]
+
+
+def _release_free_memory() -> None:
+    """glibc cannot reuse many of the holes that unpacking leaves between the packed weights."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _matches(patterns: tuple[str, ...], key: str) -> bool:

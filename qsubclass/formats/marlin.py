@@ -52,7 +52,7 @@ class Marlin(GptqV2):
         return "has no place for act-order" if act_order else None
 
     @classmethod
-    def cautions(cls, layer: Layer) -> Iterator[str]:
+    def cautions(cls, layer: Layer, layers: Sequence[Layer]) -> Iterator[str]:
         if layer.kind == "embedding":
             yield "no other Marlin reader takes a quantized embedding or tied head"
 

@@ -111,6 +111,7 @@ def encode(
             "n": spec.n,
             "k": spec.k,
             "experts": len(tensor) if spec.stacked else None,
+            "act_order": tensor.parts.order is not None,
             "transposed": spec.transposed,
             "dtype": str(spec.dtype).removeprefix("torch."),
         }
@@ -184,14 +185,14 @@ class SavedModule:
             fields.choice("activations", (None, "int8", "int8_static")),
         )
         stored, groups = _StoredWeight(self.files, name), group_count(k, scheme.group_size)
-        header = Header(n, k, scheme, "g_idx" in stored)
+        header = Header(n, k, scheme, fields.choice("act_order", (True, False)))
         stored.expect(header, "", WORDS, *batch, n, word_count(k, scheme.bits))
         stored.expect(header, "scales", FLOATS, *batch, n, groups)
         if not scheme.symmetric or "zeros" in stored:
             stored.expect(header, "zeros", (torch.uint8,), *batch, n, groups)
-        if header.act_order:
+        if header.act_order or "g_idx" in stored:
             stored.expect(header, "g_idx", WORDS, *batch, k)
-        if scheme.activations == "int8_static":
+        if scheme.activations == "int8_static" or "input_grid" in stored:
             stored.expect(header, "input_grid", (torch.float32,), *batch, 2)
         dtype = _DTYPES[fields.choice("dtype", _DTYPES)]
         return SavedWeight(header, batch, fields.choice("transposed", (True, False)), dtype)

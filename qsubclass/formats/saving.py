@@ -101,6 +101,10 @@ def save_pretrained(
         if writer.side_config:
             atomic.write_json(scratch / writer.side_config, settings)
         _write_shards(scratch, stored, metadata, max_shard_size)
+    if getattr(model, "_auto_class", None):  # the model's code came with its checkpoint
+        require("transformers.dynamic_module_utils", "transformers").custom_object_save(
+            model, folder
+        )
 
 
 def check_format(
@@ -153,7 +157,8 @@ def _transformers_model(model: Any) -> Any:
 
 def _plan(model: Any, weights: Sequence[_Weight]) -> tuple[dict[Layer, Rows], dict[str, Any]]:
     """The modules to write, and the manifest's entry for each tensor that is not a plain one."""
-    probes, sources = {}, []
+    probes = {}
+    sources: list[tuple[str, _Weight]] = []
     for weight in weights:
         for name in weight.names:
             experts = weight.experts
@@ -204,7 +209,7 @@ def _check(writer: type[Format], layers: list[Layer]) -> None:
                 f"cannot save {layer.name!r} ([{n}, {k}], {describe_scheme(scheme)}): format "
                 f"{writer.name!r} {refusal}. Formats that can hold this model: {', '.join(able)}."
             )
-        for caution in writer.cautions(layer):
+        for caution in writer.cautions(layer, layers):
             cautions.setdefault(caution, []).append(layer.name)
         if layer.kind == "other":
             unnamed = "other readers know only the quantized weights of linear layers"

@@ -149,6 +149,13 @@ def declared_ties(model: Any) -> dict[str, str]:
     return model.get_expanded_tied_weights_keys(all_submodels=True)
 
 
+def optional_names(model: Any) -> list[str]:
+    """The tensors that a checkpoint may leave out, because the architecture computes them."""
+    patterns = model._keys_to_ignore_on_load_missing or ()
+    names = model.state_dict(keep_vars=True) if patterns else ()
+    return [name for name in names if any(re.search(pattern, name) for pattern in patterns)]
+
+
 def names_to_store(model: Any, names: list[str]) -> list[str]:
     """Of one tensor's names, those that loading does not restore by tying it again."""
     ties = declared_ties(model) if len(names) > 1 else {}

@@ -59,6 +59,7 @@ class QSubclassQuantizer(HfQuantizer):
 
     is_trainable = True  # adapters; the quantized weights stay frozen
     is_compileable = True
+    quantization_config: QSubclassConfig
 
     def __init__(self, quantization_config: Any, **options: Any) -> None:
         if not isinstance(quantization_config, QSubclassConfig):
@@ -90,13 +91,16 @@ class QSubclassQuantizer(HfQuantizer):
             saved = native.SavedModule(
                 TensorFiles(find_weights(first.parent) if checkpoint_files[1:] else first)
             )
-            saved.check_fits(model.state_dict(), optional=skeleton.declared_ties(model))
+            ties = skeleton.declared_ties(model)
+            saved.check_fits(model.state_dict(), [*ties, *skeleton.optional_names(model)])
             model._keys_to_ignore_on_load_unexpected = {
                 *(model._keys_to_ignore_on_load_unexpected or ()),
                 f":({'|'.join(native.PARTS)})$",
             }
             self._saved = saved
             return
+        ties = skeleton.declared_ties(model)  # transformers has not made them yet
+        state.assign(model, {name: model.get_parameter_or_buffer(to) for name, to in ties.items()})
         request = self.quantization_config
         plan = targets.make_plan(model, request.config, request.filter_fn)
         if plan.for_torchao:

@@ -14,6 +14,7 @@ from checkpoints import (
     assert_same_model,
     assert_same_weights,
     contents,
+    edit_json,
     random_llama,
     save_quietly,
     settings_of,
@@ -24,6 +25,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from reference import assert_near, random_weight
 from safetensors.torch import load_file
+from transformers.core_model_loading import Interleave
 
 import qsubclass
 from qsubclass import (
@@ -36,7 +38,7 @@ from qsubclass import (
     quantize_,
     save_pretrained,
 )
-from qsubclass.formats import FORMATS, check_format, inspect, is_quantized
+from qsubclass.formats import FORMATS, check_format, conversions, inspect, is_quantized
 from qsubclass.formats.base import Matrix
 from qsubclass.formats.state import Placement, build
 
@@ -307,3 +309,56 @@ def test_experts_on_a_gpu(tmp_path, config):
     loaded = from_pretrained(save_quietly(model, tmp_path / "a"), device="cuda")
     assert contents(save_quietly(loaded, tmp_path / "b")) == contents(tmp_path / "a")
     assert_same_weights(loaded.cpu(), model)
+
+
+def test_a_hub_name(tmp_path):
+    """From a cache laid out as the hub's client leaves it, where every file is a symlink."""
+    model, repo, commit = random_llama(), tmp_path / "models--owner--name", "0" * 40
+    for folder in (repo / "refs", repo / "snapshots" / commit):
+        folder.mkdir(parents=True)
+    (repo / "refs" / "main").write_text(commit)
+    for blob in save_quietly(model, repo / "blobs", max_shard_size=4000).iterdir():
+        (repo / "snapshots" / commit / blob.name).symlink_to(blob)
+    offline = {"cache_dir": tmp_path, "local_files_only": True}
+    assert_same_model(from_pretrained("owner/name", **offline), model)
+    with pytest.raises(FileNotFoundError, match="'owner/other' is not a folder"):
+        from_pretrained("owner/other", **offline)
+
+
+CUSTOM_CODE = """
+import transformers
+
+class OwnConfig(transformers.LlamaConfig):
+    model_type = "own"
+
+class OwnModel(transformers.LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+def test_a_checkpoints_own_code_runs_when_trusted(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "py"))
+    model = random_llama()
+    folder = save_quietly(model, tmp_path / "first")
+    (folder / "own.py").write_text(CUSTOM_CODE)
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
+    edit_json(folder / "config.json", lambda c: c.update(model_type="own", auto_map=classes))
+    save_quietly(from_pretrained(folder, trust_remote_code=True), tmp_path / "second")
+    loaded = from_pretrained(tmp_path / "second", trust_remote_code=True)
+    assert type(loaded).__name__ == "OwnModel"
+    assert_same_weights(loaded, model)
+
+
+def test_conversions_that_permute_rows_or_cut_inputs():
+    """transformers' own steps, on a float weight and on its probe."""
+    weight, dense = random_weight(16, 32, 4, 16, False)
+    step = Interleave(dim=0)
+    permuted, probed = (
+        step.convert({"w": tensor}, ["w"], ["w"])["w"]
+        for tensor in (dense, conversions.probe(0, 16, None, False))
+    )
+    (rows,) = conversions.trace("w", probed).matrices
+    matrix = conversions.gather(rows, lambda _: Matrix(weight.unpack()))
+    assert torch.equal(matrix.affine.dequantize(torch.float64), permuted)
+    with pytest.raises(ValueError, match="'w' cut or reshaped along its inputs"):
+        conversions.trace("w", probed.chunk(2, 1)[0])

@@ -1,0 +1,129 @@
+"""The entries of compressed-tensors' `config_groups`, to and from schemes."""
+
+import re
+from typing import Any, NamedTuple
+
+from qsubclass.affine import BITS
+from qsubclass.diagnostics import warn_once
+from qsubclass.formats.base import Layer
+from qsubclass.formats.settings import Settings
+from qsubclass.layouts.base import Activations, Scheme
+
+_PACKED, _BYTES = "pack-quantized", "int-quantized"
+
+
+class Group(NamedTuple):
+    targets: list[str]
+    scheme: Scheme
+    packed: bool
+    per_tensor: bool
+    shuffled: bool
+    """Whether its modules have a `weight_g_idx`."""
+    symmetric_inputs: bool
+
+    @classmethod
+    def read(cls, group: Settings, config: Settings) -> "Group":
+        weights = group.section("weights")
+        return cls(
+            group.names("targets"),
+            _scheme(group),
+            group.choice("format", (_PACKED, _BYTES), config.get("format")) == _PACKED,
+            _strategy(weights) == "tensor",
+            str(weights.get("actorder")).lower() in ("group", "dynamic", "true"),
+            group.section("input_activations").flag("symmetric", True),
+        )
+
+
+def _strategy(fields: Settings) -> str:
+    implied = {None: "tensor", -1: "channel"}.get(fields.group_size(), "group")
+    return fields.choice("strategy", ("tensor", "channel", "group", "token"), implied)
+
+
+def _scheme(group: Settings) -> Scheme:
+    weights = group.section("weights")
+    if group.get("output_activations"):
+        raise group.error("output_activations is set, which is not supported")
+    if not weights.values:
+        raise group.error("a group without quantized weights is not supported")
+    weights.choice("type", ("int",), "int")
+    strategy = weights.choice("strategy", ("tensor", "channel", "group"), _strategy(weights))
+    group_size = weights.group_size() if strategy == "group" else -1
+    if group_size is None:
+        raise weights.error("strategy is 'group', but group_size is missing")
+    bits, symmetric = weights.choice("num_bits", BITS, 8), weights.flag("symmetric", True)
+    return Scheme(bits, group_size, symmetric, _activations(group, group_size))
+
+
+def _activations(group: Settings, group_size: int) -> Activations:
+    inputs = group.section("input_activations")
+    if not inputs.values:
+        return None
+    inputs.choice("type", ("int",), "int")
+    inputs.choice("num_bits", (8,), 8)
+    if not inputs.flag("dynamic", False):
+        inputs.choice("strategy", ("tensor",), _strategy(inputs))
+        return "int8_static"
+    inputs.choice("symmetric", (True,), True)
+    strategy = inputs.choice("strategy", ("token", "group", "tensor"), _strategy(inputs))
+    if {"token": -1, "group": inputs.group_size()}.get(strategy) != group_size:
+        warn_once(
+            f"{inputs.where}: the strategy is {strategy!r}, but activations will get one scale for "
+            "each token and weight group, so outputs differ slightly from other readers'."
+        )
+    return "int8"
+
+
+def is_w8a8(scheme: Scheme) -> bool:
+    """Whether the scheme is written as int-quantized rather than pack-quantized."""
+    return scheme.activations is not None and scheme[:2] == (8, -1)
+
+
+def write_group(
+    layers: list[Layer], only_group: bool, per_tensor: bool, symmetric_inputs: bool
+) -> dict[str, Any]:
+    """The entry for layers that share a scheme."""
+    _, _, scheme, act_order = layers[0].header
+    return {
+        "targets": _targets(layers, only_group),
+        "format": _BYTES if is_w8a8(scheme) else _PACKED,
+        "weights": _weight_fields(scheme, act_order, per_tensor and is_w8a8(scheme)),
+        "input_activations": _input_fields(scheme, symmetric_inputs),
+        "output_activations": None,
+    }
+
+
+def _targets(layers: list[Layer], only_group: bool) -> list[str]:
+    targets = set()
+    for layer in layers:
+        if only_group and layer.kind in ("linear", "head", "expert"):
+            targets.add("Linear")
+        elif layer.kind == "expert":  # transformers finds the experts' group by such a pattern
+            pattern = re.sub(r"(.*\\\.)\d+\b", r"\1\\d+", re.escape(layer.name))
+            targets.add(f"re:{pattern}$")
+        else:
+            targets.update((layer.name, layer.model_name))
+    return sorted(targets)
+
+
+def _weight_fields(scheme: Scheme, act_order: bool, per_tensor: bool) -> dict[str, Any]:
+    fields = _grid_fields(scheme.bits, scheme.group_size, "tensor" if per_tensor else "channel")
+    order = "group" if act_order else None
+    return {**fields, "symmetric": scheme.symmetric, "dynamic": False, "actorder": order}
+
+
+def _input_fields(scheme: Scheme, symmetric: bool) -> dict[str, Any] | None:
+    if scheme.activations == "int8_static":
+        return {**_grid_fields(8, -1, "tensor"), "symmetric": symmetric, "dynamic": False}
+    if scheme.activations == "int8":
+        return {**_grid_fields(8, scheme.group_size, "token"), "symmetric": True, "dynamic": True}
+    return None
+
+
+def _grid_fields(bits: int, group_size: int, ungrouped: str) -> dict[str, Any]:
+    grouped = group_size != -1
+    return {
+        "num_bits": bits,
+        "type": "int",
+        "strategy": "group" if grouped else ungrouped,
+        "group_size": group_size if grouped else None,
+    }
