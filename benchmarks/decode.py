@@ -13,10 +13,14 @@ import gc
 import json
 import statistics
 import subprocess
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
+
+# This folder's kernels.py must not hide the package of that name, which transformers imports.
+sys.path.append(sys.path.pop(0))
 
 import torch
 from transformers import AutoModelForCausalLM, StaticCache
@@ -169,9 +173,7 @@ def main() -> None:
         case()
         if "compiled" in name:
             print(f"{name}: the first run took {time.perf_counter() - start:.0f} s", flush=True)
-    print(
-        f"weights: {weight_bytes / 2**20:.0f} MiB; largest float tensor: {float_megabytes():.1f} MiB"
-    )
+    print(f"weights: {weight_bytes / 2**20:.0f} MiB; largest float: {float_megabytes():.1f} MiB")
     cases["float32 generate"] = generating(load(), None, tokens=16)
 
     speeds = measure(cases, peer, args.rounds)

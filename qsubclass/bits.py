@@ -24,10 +24,11 @@ def unpack_bits(words: Tensor, bits: int, count: int | None = None) -> Tensor:
     count = words.shape[-1] * 32 // bits if count is None else count
     # Reinterpreting bytes is fast but is not core ATen, so a traced graph gets the arithmetic.
     if bits in (4, 8) and type(words) is Tensor:
-        values = _pad(words, 1).view(torch.uint8)
-        if bits == 4:
+        as_is = bits == 4 and words.is_contiguous() and words.stride(-1) == 1
+        values = (words if as_is else _pad(words, 1)).view(torch.uint8)
+        if bits == 4:  # 16h + l becomes 256h + l
             pairs = values.to(torch.int16)
-            values = (pairs << 4).bitwise_or_(pairs).bitwise_and_(0x0F0F).view(torch.uint8)
+            values = pairs.add_(pairs & 0xF0, alpha=15).view(torch.uint8)
     elif bits == 3:
         values = _split(_join(_pad(_split(words, 8, 4), 3), 8, 3), 3, 8)
     else:

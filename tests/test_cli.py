@@ -10,7 +10,8 @@ import torch
 from reference import byte_tokenizer, tiny_llama
 
 import qsubclass
-from qsubclass.cli import main
+from qsubclass.cli import commands, main
+from qsubclass.scale import memory
 
 TEXT = "The quick brown fox jumps over the lazy dog, and then some more.\n" * 40
 SMALL = ["--samples", "4", "--length", "64"]
@@ -63,6 +64,28 @@ def test_quantize_options_and_short_output(result, capsys, tmp_path):
     assert [(layer["bits"], layer["tokens"]) for layer in layers] == [(8, 256)] * 8
 
 
+def test_a_model_that_does_not_fit_is_streamed(result, capsys, monkeypatch, tmp_path):
+    monkeypatch.setattr(commands, "parse_size", lambda _: 800_000)  # the model takes 427,000 bytes
+    monkeypatch.setattr(memory.Estimate, "room_for_lanes", lambda *_: None)
+    monkeypatch.delattr(commands.models, "load_model")
+    command = [
+        "quantize",
+        "float",
+        tmp_path / "out",
+        "--memory",
+        "1",
+        "--work-dir",
+        tmp_path / "work",
+    ]
+    assert run(*command) == 1
+    assert "pass --calibration" in capsys.readouterr().err
+    result(*command, "--calibration", "text.txt", *SMALL)
+    streamed, loaded = (
+        qsubclass.from_pretrained(path).state_dict() for path in (tmp_path / "out", "int4")
+    )
+    assert all(torch.equal(streamed[name], tensor) for name, tensor in loaded.items())
+
+
 @torch.no_grad()
 def test_eval_agrees_with_transformers_loss(result):
     scores = result(
@@ -104,6 +127,7 @@ def test_convert_generates_the_same_text(result, tmp_path):
         ("quantize float new --plot e.png", "exists"),
         ("quantize float new --device nonsense", "cannot use --device"),
         ("eval int4 --text text.txt --length 99999", "at most 2048"),
+        ("quantize float new --memory 10MB", "this run needs about"),
         ("convert int4 new --format marlin", "marlin"),
         ("inspect float", "quantiz"),
     ],

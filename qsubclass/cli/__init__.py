@@ -28,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if args.debug:
             raise
-        expected = isinstance(error, ValueError | OSError | ImportError)
+        expected = isinstance(error, ValueError | OSError | ImportError | MemoryError)
         _say("error:", error if expected else f"{type(error).__name__}: {error} (try --debug)")
         return 1
     return 0

@@ -58,6 +58,8 @@ def make_parser() -> argparse.ArgumentParser:
     add("--fast", action="store_true", help="take under half the time, at some cost in accuracy")
     add("--skip", action="append", metavar="GLOB", help="leave these layers float; repeatable")
     add("--plot", metavar="FILE", help="also draw each layer's error, as .png, .svg or .pdf")
+    add("--memory", metavar="SIZE", help="such as 12GiB; a model over half of it is streamed")
+    add("--work-dir", metavar="DIR", help="save layers here, so that the same command can resume")
     _text_options(add, samples=32)
     _device_option(add)
 
@@ -74,7 +76,10 @@ def make_parser() -> argparse.ArgumentParser:
     add("--compile", action="store_true", help="compile first: slow to start, then faster")
     _device_option(add)
 
-    _output_options(command("convert", commands.convert))
+    add = command("convert", commands.convert)
+    _output_options(add)
+    add("--allow-ambiguous-zeros", action="store_true", help="read a GPTQ v1 file that lost some")
+
     command("inspect", commands.inspect_checkpoint)
     return parser
 

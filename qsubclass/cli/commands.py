@@ -17,6 +17,9 @@ from qsubclass.config import gptq_intx
 from qsubclass.diagnostics import require
 from qsubclass.evaluate import evaluate
 from qsubclass.formats import check_format, from_pretrained, inspect, is_quantized, save_pretrained
+from qsubclass.report import Report, format_size
+from qsubclass.scale.memory import machine_memory, parse_size
+from qsubclass.scale.streaming import quantize_pretrained
 from qsubclass.text import text_batches
 
 Result = tuple[dict[str, Any], str]
@@ -34,23 +37,40 @@ def quantize(args: Namespace) -> Result:
         raise ValueError(f"{args.model} is already quantized; `qsubclass convert` changes formats")
     batches = None if args.calibration is None else _windows(args.calibration, args)
     companions = models.companion_files(args.model)
-
-    model = models.load_model(args.model)
-    check_format(args.format, rules, model)
-    if batches and model.config.is_encoder_decoder:
+    if batches and models.load_config(args.model).is_encoder_decoder:
         batches = [{"input_ids": ids, "decoder_input_ids": ids} for ids in batches]
-    # The pass runs on the CPU, where 16-bit products are slow. Widening and narrowing are exact.
-    stored = {name: weight.dtype for name, weight in model.named_parameters()}
-    report = quantize_(model.float(), rules, device=device, calibration=batches)
-    for name, weight in model.named_parameters():
-        weight.data = weight.to(stored[name])
-
+    model, report = _quantized(args, rules, batches, device)
     save_pretrained(model, out, args.format)
     models.copy_files(companions, out)
     if args.plot:
         report.plot().savefig(args.plot, dpi=150)
     result = {"path": str(out), "format": args.format, **json.loads(report.to_json())}
     return result, f"{report}\nSaved to {out} as {args.format}."
+
+
+def _quantized(
+    args: Namespace, rules: dict[str, Any], batches: list[Any] | None, device: torch.device
+) -> tuple[Any, Report]:
+    """Quantize in float32, since most CPUs are slow in 16 bits; stream what would not fit so."""
+    memory = machine_memory() if args.memory is None else parse_size(args.memory)
+    options: dict[str, Any] = {"device": device, "calibration": batches}
+    options |= {"memory": memory, "work_dir": args.work_dir}
+    blank = models.load_skeleton(args.model)
+    check_format(args.format, rules, blank)
+    size = 4 * sum(weight.numel() for weight in blank.parameters())
+    if memory is not None and size > memory / 2:
+        if batches is None:
+            raise ValueError(
+                f"{args.model} takes {format_size(size)} in float32, so it must be streamed, and "
+                "then cannot write its own text: pass --calibration FILE, or raise --memory"
+            )
+        model, report = quantize_pretrained(args.model, rules, dtype=torch.float32, **options)
+    else:
+        fits = device.type == "cuda" and size < torch.cuda.mem_get_info(device)[0] / 2
+        model = models.load_model(args.model, torch.float32, device if fits else "cpu")
+        report = quantize_(model, rules, **options)
+    models.narrow_(model, blank.dtype)
+    return model, report
 
 
 def evaluate_model(args: Namespace) -> Result:
@@ -98,7 +118,8 @@ def generate(args: Namespace) -> Result:
 def convert(args: Namespace) -> Result:
     """Rewrite a quantized checkpoint in another format, changing no weight."""
     out, companions = _output_folder(args), models.companion_files(args.model)
-    save_pretrained(from_pretrained(args.model), out, args.format)
+    model = from_pretrained(args.model, allow_ambiguous_zeros=args.allow_ambiguous_zeros)
+    save_pretrained(model, out, args.format)
     models.copy_files(companions, out)
     return {"path": str(out), "format": args.format}, f"Saved to {out} as {args.format}."
 

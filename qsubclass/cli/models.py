@@ -8,7 +8,12 @@ import torch
 
 from qsubclass.diagnostics import require
 from qsubclass.formats import from_pretrained, is_quantized
-from qsubclass.formats.folders import find_folder
+from qsubclass.formats.checkpoint import Checkpoint
+from qsubclass.formats.files import TensorFiles
+from qsubclass.formats.folders import find_folder, find_weights
+from qsubclass.formats.settings import Settings
+from qsubclass.formats.skeleton import build_skeleton
+from qsubclass.tensor import AffineQuantizedTensor
 
 _COMPANIONS = (
     "tokenizer*",
@@ -54,13 +59,28 @@ def load_tokenizer(name: str) -> Any:
     return tokenizer
 
 
+def load_skeleton(name: str) -> Any:
+    """A float model on the meta device, in its checkpoint's dtype. Checks the files' headers."""
+    _transformers()
+    folder = find_folder(name, weights=True)
+    files = TensorFiles(find_weights(folder))
+    checkpoint = Checkpoint(folder, Settings({}, str(folder)), files, None)
+    return build_skeleton(checkpoint, None, None, False, {})
+
+
+def narrow_(model: Any, dtype: torch.dtype) -> None:
+    """Cast to `dtype` each parameter that loses nothing by it."""
+    for weight in model.parameters():
+        narrow = weight.detach().to(dtype)
+        if isinstance(weight, AffineQuantizedTensor) or torch.equal(narrow.float(), weight):
+            weight.data = narrow
+
+
 def load_model(name: str, dtype: torch.dtype | None = None, device: Any = "cpu") -> Any:
     """A float or a quantized model, from safetensors only."""
     if is_quantized(name):
         return from_pretrained(name, dtype, device=device)
-    transformers, config = _transformers(), load_config(name)
-    known = [cls for cls in config.architectures or () if hasattr(transformers, cls)]
-    model, loading = getattr(transformers, [*known, "AutoModelForCausalLM"][0]).from_pretrained(
+    model, loading = type(load_skeleton(name)).from_pretrained(
         name,
         dtype=dtype or "auto",
         use_safetensors=True,

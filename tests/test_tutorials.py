@@ -1,0 +1,51 @@
+"""Every tutorial runs, on a tiny model. Each checks its own results."""
+
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from reference import byte_tokenizer, tiny_llama
+
+ROOT = Path(__file__).parents[1]
+LAST_WORDS = {
+    "01_quantize_compile_export": "export:",
+    "02_your_own_model": "Worst layer",
+    "03_layouts_and_w8a8": "int4 weights, int8 activations",
+    "04_checkpoints": "AffineQuantizedTensor",
+    "05_lora": "gradients differ",
+}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny")
+    torch.manual_seed(0)
+    tiny_llama(1, vocab_size=256, intermediate_size=128, tie_word_embeddings=True).save_pretrained(
+        folder
+    )
+    byte_tokenizer(chat_template="{{ messages[0].content }}").save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize("name", LAST_WORDS)
+def test_tutorial(name, model, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [name, str(model)])
+    torch.compiler.reset()
+    with torch.enable_grad():  # which also undoes a tutorial's own setting
+        runpy.run_path(str(ROOT / "tutorials" / f"{name}.py"), run_name="__main__")
+    assert LAST_WORDS[name] in capsys.readouterr().out.splitlines()[-1]
+
+
+def test_new_layout_passes_the_conformance_suite():
+    """In another process, since a layout stays registered."""
+    code = """
+import runpy, sys, pytest
+runpy.run_path("tutorials/06_new_layout.py", run_name="__main__")
+sys.exit(pytest.main(["tests/layouts/test_conformance.py", "-k", "Halves", "-m", "not cuda"]))
+"""
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST")}
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=environment, check=True)
