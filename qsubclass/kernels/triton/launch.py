@@ -57,7 +57,7 @@ def launch(
     arguments = (*tensors, *counts, *settings, arch)
     kinds = [(t.dtype, t.data_ptr() % 16) if isinstance(t, Tensor) else type(t) for t in tensors]
     key = (kernel, device, settings, warps, *kinds)
-    with torch.cuda._DeviceGuard(-1 if device.index is None else device.index):
+    with torch.cuda.device(-1 if device.index is None else device.index):
         if (compiled := _compiled.get(key)) is not None:
             compiled[grid](*arguments)
         else:

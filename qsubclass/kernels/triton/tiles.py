@@ -33,27 +33,39 @@ def bucket(rows: int) -> int:
 
 
 def weight_only(rows: int, dtype: torch.dtype, format: Format, chip: Chip) -> list[Tile]:
-    """Candidates differ in `splits`, which is no compile-time constant, more often than in size."""
-    slow_decode = dtype == torch.float32 or format.group % 16 != 0 or format.k % 16 != 0
-    if rows > (64 if slow_decode else 2048):
+    """Each size costs a compilation, which all shapes share. A count of splits costs none."""
+    # Float32 weights, and scales or inputs that load one by one, need far more registers.
+    heavy = dtype == torch.float32 or format.group % 16 != 0 or format.k % 16 != 0
+    if rows > (64 if heavy else 2048):
         return [CUBLAS]
-    if slow_decode:
-        tile = Tile(min(rows, 32), 64, 64, 4, 3)
+    if heavy:
+        sizes = [Tile(min(rows, 32), 64, 64, 4, 3)]
+    elif rows <= 64 and format.n <= 2048:
+        sizes = [Tile(rows, 64, 256 if rows == 16 else 128, 4, 3)]
     elif rows <= 64:
-        tile = Tile(rows, 128, 128, 4, 4)
+        sizes = [Tile(rows, 128, 128, 4, 3 if format.bits == 8 else 4)]
+    elif rows == 128:
+        sizes = [Tile(128, 128, 64, 8, 4)]
     else:
-        tile = Tile(min(rows, 256), 128, 64, 8, 4)
-    tile = tile._replace(bk=max(tile.bk, 32 * format.inner))
-    stage = tile.bk * (tile.bm * dtype.itemsize + tile.bn * (format.bits + 2) // 8)
-    tile = _fit(tile, stage, chip)
-    if tile.stages < 2:
-        return [CUBLAS]
+        sizes = [Tile(256, 128, 64, 8, 3), Tile(256, 64, 64, 4, 3), Tile(128, 128, 64, 8, 4)]
+
+    options = []
+    for tile in sizes:
+        tile = tile._replace(bk=max(tile.bk, 32 * format.inner))
+        stage_bytes = tile.bk * (tile.bm * dtype.itemsize + tile.bn * (format.bits + 2) // 8)
+        tile = _fit(tile, stage_bytes, chip)
+        if tile.stages >= 2:
+            options += [tile._replace(splits=count) for count in _splits(tile, rows, format, chip)]
+    return options if rows <= 64 and options else [*options, CUBLAS]
+
+
+def _splits(tile: Tile, rows: int, format: Format, chip: Chip) -> list[int]:
+    """Ways to cut k that give every multiprocessor about as many programs as it can hold."""
     programs = ceil_div(rows, tile.bm) * ceil_div(format.n, tile.bn)
-    most = min(16, ceil_div(format.k, 2 * tile.bk))
-    waves = (2, 3, 4, 1) if rows <= 64 else (1,) if rows <= 128 else (0,)
-    splits = [max(1, min(most, wave * chip.multiprocessors // programs)) for wave in waves]
-    options = [tile._replace(splits=count) for count in dict.fromkeys(splits)]
-    return options if rows <= 64 else [*options, CUBLAS]
+    most = min(16, format.k // 256) if tile.bm <= 128 else 1
+    per_multiprocessor = (2, 1, 3, 4) if tile.bm <= 64 else (1,)
+    counts = [share * chip.multiprocessors // programs for share in per_multiprocessor]
+    return list(dict.fromkeys(max(1, min(most, count)) for count in counts))
 
 
 def integer(rows: int, n: int, chip: Chip) -> list[Tile]:
