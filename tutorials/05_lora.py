@@ -46,7 +46,7 @@ difference = (ours - theirs).norm() / theirs.norm()
 print(f"gradients differ from the dequantized model's by {difference:.1e}")
 assert difference < 1e-3
 
-# The sum of a quantized weight and an adapter is off the grid, so merging into one raises. Serve the
+# A quantized weight plus an adapter is off the grid, so merging into one raises. Serve the
 # adapters as they are, or merge into the dequantized model and quantize that again.
 merged = twin.merge_and_unload()
 torch.testing.assert_close(

@@ -35,7 +35,7 @@ class HalvesLayout(Layout):
 
 # That is a whole layout: slicing, saving, act-order, compiling and export all come from those three
 # methods. Until its op has a kernel, each product dequantizes the weight, and warns once. This one
-# is plain PyTorch that decodes 64 rows at a time; a C++ or Triton one is registered in the same way.
+# is plain PyTorch that decodes 64 rows at a time; C++ or Triton is registered in the same way.
 @torch.library.impl("qsubclass::halves_linear", "cpu")
 def halves_linear(x, codes, scales, zeros, bias, input_grid, n, bits, group_size, int8_inputs):
     out, scheme = x.new_empty((*x.shape[:-1], n)), Scheme(bits, group_size)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qsubclass.kernels.ops import library
+from qsubclass.kernels.ops import check_devices, library
 
 library.define(
     "grouped_linear(Tensor x, Tensor ends, str layout, Tensor codes, Tensor scales, Tensor? zeros, "
@@ -52,6 +52,7 @@ def _grouped_linear(x: Tensor, ends: Tensor, layout: str, *weight: Any) -> Tenso
 
 
 def _fake(x: Tensor, ends: Tensor, layout: str, *weight: Any) -> Tensor:
+    check_devices(x, *weight)
     *_, n, _bits, _group_size, _int8_inputs = weight
     return x.new_empty((x.shape[0], n))
 

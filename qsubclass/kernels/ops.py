@@ -32,6 +32,7 @@ def define_linear(layout: str, reference: Callable[..., Tensor]) -> OpOverload:
 
     def first_call(x: Tensor, *args: Any) -> Tensor:
         # Loading a backend registers its kernels, which then get the calls without this detour.
+        check_devices(x, *args)
         device = x.device.type
         if device == "cpu" and not importlib.import_module("qsubclass.kernels.cpu").load():
             return reference(x, *args)  # `load` has warned, with the cause
@@ -50,19 +51,16 @@ def define_linear(layout: str, reference: Callable[..., Tensor]) -> OpOverload:
     return op
 
 
-def _fake_linear(
-    x: Tensor,
-    codes: Tensor,
-    scales: Tensor,
-    zeros: Tensor | None,
-    bias: Tensor | None,
-    input_grid: Tensor | None,
-    n: int,
-    bits: int,
-    group_size: int,
-    int8_inputs: bool,
-) -> Tensor:
+def _fake_linear(x: Tensor, *args: Any) -> Tensor:
+    check_devices(x, *args)  # a weight left on the meta device also ends up here
+    *_, n, _bits, _group_size, _int8_inputs = args
     return x.new_empty((*x.shape[:-1], n))
+
+
+def check_devices(x: Tensor, *args: Any) -> None:
+    for arg in args:
+        if isinstance(arg, Tensor) and arg.device != x.device:
+            raise RuntimeError(f"the input is on {x.device}, but the layer is on {arg.device}")
 
 
 def _has_kernel(name: str, device: str) -> bool:

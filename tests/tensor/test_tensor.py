@@ -78,6 +78,8 @@ def test_wrong_inputs_raise():
     for x in (torch.randn(2, 101), torch.randn(2, 100).half()):
         with pytest.raises(RuntimeError, match="with 100 inputs cannot multiply"):
             F.linear(x, weight)
+    with pytest.raises(RuntimeError, match="input is on cpu, but the layer is on meta"):
+        F.linear(torch.randn(2, 100), weight.to("meta"))
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -245,6 +247,8 @@ def test_moves_repack_only_an_automatic_layout():
     layer = linear_with(weight).cuda()
     assert layer.weight.packing == MarlinLayout()
     assert all(part is None or part.is_cuda for part in layer.weight.parts)
+    with pytest.raises(RuntimeError, match="cpu"):
+        layer(torch.randn(2, 192))
     assert layer.cpu().weight.packing == CpuBlockedLayout()
     layer.weight.data = layer.weight.to("cuda")
     assert torch.equal(layer.weight.dequantize().cpu(), dense.float())
