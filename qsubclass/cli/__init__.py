@@ -1,6 +1,7 @@
 """The `qsubclass` command: results on standard output, everything else on standard error."""
 
 import contextlib
+import io
 import json
 import logging
 import os
@@ -15,6 +16,8 @@ from qsubclass.cli.arguments import make_parser
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
     args = make_parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the terminal cannot show
+        sys.stdout.reconfigure(errors="replace")
     try:
         with contextlib.nullcontext() if args.debug else _quiet_libraries():
             result, text = args.run(args)

@@ -40,7 +40,7 @@ def _origin(x: Any) -> Any:
 
 def _merge(graph: fx.Graph, nodes: list[fx.Node]) -> None:
     arguments: list[Any] = [node.args for node in nodes]
-    parts = [Part(*args[1:5], n=args[6]) for args in arguments]
+    parts = [Part._make((*args[1:5], args[6])) for args in arguments]
     with graph.inserting_before(nodes[0]):
         merged_args = merged_arguments(arguments[0][0], parts, *arguments[0][7:])
         merged, start = call(graph, merged_blocked_linear, *merged_args), 0

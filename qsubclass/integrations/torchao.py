@@ -1,6 +1,5 @@
 """Our configs in torchao's `quantize_`, and torchao's configs in ours."""
 
-import functools
 import importlib.util
 import logging
 import sys
@@ -10,7 +9,6 @@ from typing import Any
 from torch import nn
 
 
-@functools.cache
 def register_config(cls: type) -> None:
     """Make a config class an `AOBaseConfig` with a handler.
 
