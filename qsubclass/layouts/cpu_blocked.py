@@ -41,7 +41,9 @@ class CpuBlockedLayout(Layout):
 
     def pack(self, affine: Affine) -> Packed:
         n, k = affine.codes.shape
-        codes = compact(pad_to(affine.codes, n, round_up(k, _STEP))).reshape(n, -1, _STEP)
+        codes = pad_to(affine.codes, n, round_up(k, _STEP)).contiguous().view(n, -1, _STEP)
+        if codes.storage_offset() % 4:  # it is about to be viewed as words
+            codes = compact(codes)
         if affine.bits == 3:
             words = torch.cat([_to_words(codes & 3, 2), _to_words(codes >> 2, 1)], -1)
         else:
@@ -64,7 +66,7 @@ def _to_words(codes: Tensor, bits: int) -> Tensor:
     """uint8 [N, S, 32] to int32 [N, S, bits]. Four bytes move together, as one word."""
     words, *others = codes.view(torch.int32).unflatten(-1, (bits, 8 // bits)).unbind(-1)
     for field, values in enumerate(others, 1):
-        words = words | (values << field * bits)
+        words = words.add(values, alpha=1 << field * bits)
     return words
 
 
