@@ -34,7 +34,6 @@ OUR_MODES = {
     "fast": {"fast": True},
     "asymmetric": {"symmetric": False},
     "no-data": {},
-    "int8-activations": {"activations": "int8"},
     "rounding": {},
 }
 PEER_MODES = ("peer-symmetric", "peer-asymmetric")
@@ -50,15 +49,31 @@ def windows(model_name, split, count):
     return list(ids[: count * WINDOW].view(count, 1, WINDOW))
 
 
+def peak_rss():
+    """This process's, in MiB."""
+    status = Path("/proc/self/status")
+    if status.exists():  # Linux's getrusage would start from the parent's peak
+        return int(status.read_text().partition("VmHWM:")[2].split()[0]) / 2**10
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
 def ours(mode, args):
     import qsubclass
 
+    if mode == "rounding":
+        config = qsubclass.config.RoundingConfig(bits=args.bits, group_size=GROUP_SIZE)
+    else:
+        config = qsubclass.gptq_intx(args.bits, group_size=GROUP_SIZE, **OUR_MODES[mode])
+    group = None
+    if args.ranks > 1:
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+        store = f"file://{args.work.absolute()}/store-{os.getppid()}-{mode}"
+        torch.distributed.init_process_group("gloo", store, world_size=args.ranks, rank=args.rank)
+        group = torch.distributed.group.WORLD
+
     def run(model, batches):
-        if mode == "rounding":
-            config = qsubclass.config.RoundingConfig(bits=args.bits, group_size=GROUP_SIZE)
-        else:
-            config = qsubclass.gptq_intx(args.bits, group_size=GROUP_SIZE, **OUR_MODES[mode])
-        qsubclass.quantize_(model, config, calibration=None if mode == "no-data" else batches)
+        calibration = None if mode == "no-data" else batches[args.rank :: args.ranks]
+        qsubclass.quantize_(model, config, calibration=calibration, process_group=group)
 
     return run
 
@@ -105,6 +120,16 @@ def score(model, scored, float_states):
     return {"perplexity": math.exp(loss / len(scored)), "kl": kl / len(scored)}
 
 
+def round_activations_(model):
+    """Give a quantized model what `activations="int8"` would have; the codes are the same."""
+    from qsubclass import AffineQuantizedTensor
+
+    for module in model.modules():
+        if isinstance(weight := getattr(module, "weight", None), AffineQuantizedTensor):
+            weight = weight.from_affine(weight.unpack(), dtype=weight.dtype, activations="int8")
+            module.weight = torch.nn.Parameter(weight, requires_grad=False)
+
+
 def measure(mode, args):
     """Quantize and score in this process."""
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).eval()
@@ -126,12 +151,13 @@ def measure(mode, args):
     start = time.perf_counter()
     run(model, batches)
     seconds = time.perf_counter() - start
-    rss = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    rss /= 2**20 if sys.platform == "darwin" else 2**10
-    result = {"seconds": seconds, "rss": rss}
-    (args.work / f"{mode}.json").write_text(json.dumps(result))
-    if not args.no_score:
-        result |= score(model, scored, load_file(states_file)["states"])
+    result = {"seconds": seconds, "rss": peak_rss()}
+    if not args.no_score and args.rank == 0:
+        states = load_file(states_file)["states"]
+        result |= score(model, scored, states)
+        if args.int8_activations and mode in OUR_MODES:
+            round_activations_(model)
+            result["int8 kl"] = score(model, scored, states)["kl"]
     if args.save and mode in PEER_MODES:
         model.save_pretrained(args.save, save_compressed=True)
     return result
@@ -140,9 +166,14 @@ def measure(mode, args):
 def in_own_process(mode, args):
     python = args.peer_python if mode in PEER_MODES else sys.executable
     command = [python, __file__, *sys.argv[1:], "--work", str(args.work), "--child", mode]
-    child = subprocess.run(command, capture_output=True, text=True)
-    if child.returncode:
-        sys.exit(f"{mode} failed:\n{child.stderr[-4000:]}")
+    with tempfile.TemporaryFile("w+") as log:
+        children = [
+            subprocess.Popen([*command, "--rank", str(rank)], stdout=log, stderr=log)
+            for rank in range(args.ranks if mode in OUR_MODES else 1)
+        ]
+        if any([child.wait() for child in children]):  # noqa: C419
+            log.seek(0)
+            sys.exit(f"{mode} failed:\n{log.read()[-4000:]}")
     return json.loads((args.work / f"{mode}.json").read_text())
 
 
@@ -158,11 +189,15 @@ def main():
     parser.add_argument("--save", help="a folder for llm-compressor's checkpoint")
     parser.add_argument("--no-score", action="store_true", help="time and memory only")
     parser.add_argument("--work", type=Path, help="a folder that keeps the float model's states")
+    parser.add_argument("--int8-activations", action="store_true", help="also score with them")
+    parser.add_argument("--ranks", type=int, default=1, help="processes that share the windows")
+    parser.add_argument("--rank", type=int, default=0, help=argparse.SUPPRESS)
     parser.add_argument("--child", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.child:
         result = measure(args.child, args)
-        (args.work / f"{args.child}.json").write_text(json.dumps(result))
+        if args.rank == 0:
+            (args.work / f"{args.child}.json").write_text(json.dumps(result))
         return
 
     modes = args.modes or ["float", "default", "fast"]
@@ -176,7 +211,7 @@ def main():
         known = (args.work / f"{args.model.replace('/', '--')}.safetensors").exists()
         if not known and not args.no_score:
             modes = list(dict.fromkeys(["float", *modes]))
-        print(f"{args.model}, {args.bits} bits, {torch.get_num_threads()} threads")
+        print(f"{args.model}, {args.bits} bits, {args.ranks} × {torch.get_num_threads()} threads")
         print(f"{'mode':<18}{'perplexity':>11}{'KL':>9}{'seconds':>9}{'peak RSS, MiB':>15}")
         columns = {"perplexity": (11, 2), "kl": (9, 4), "seconds": (9, 0), "rss": (15, 0)}
         for mode in modes:
@@ -185,6 +220,8 @@ def main():
                 f"{result[key]:{width}.{digits}f}" if key in result else " " * width
                 for key, (width, digits) in columns.items()
             ]
+            if "int8 kl" in result:
+                cells.append(f"   KL with int8 activations: {result['int8 kl']:.4f}")
             print(f"{mode:<18}{''.join(cells)}", flush=True)
 
 

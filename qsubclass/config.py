@@ -68,7 +68,7 @@ class GPTQConfig(RoundingConfig):
     fast: bool = False
     """Drop the reference lanes and the refinement."""
     damping: float = 0.01
-    """Share of the Hessian's mean diagonal added to it. Raised, and reported, if too small."""
+    """Share of the Hessian's mean diagonal added to it. Raised, and reported, where that helps."""
     block_size: int = 128
     """Columns solved between updates of the rest. Changes speed, not the result."""
 

@@ -95,6 +95,10 @@ class Job:
             for config in {id(config): config for _, config in plan.for_torchao}.values():
                 chosen = {place.module for place, its in plan.for_torchao if its is config}
                 apply_config(model, config, lambda module, _: module in chosen)  # noqa: B023
+        if hasattr(model, "save_pretrained") and hasattr(model, "all_tied_weights_keys"):
+            from qsubclass.integrations.transformers import enable_saving
+
+            enable_saving(model)
         return Report(
             layers=tuple(layer for _, layer in results),
             skipped=plan.skipped,

@@ -132,9 +132,9 @@ class Report:
     def _summary(self) -> str:
         before = sum(layer.float_bytes for layer in self.layers)
         return (
-            f"Quantized {len(self.layers)} weights from {format_size(before)} to {format_size(self.bytes)}; "
-            f"{format_size(self.float_bytes)} ({self.float_share:.0%}) left in float. "
-            f"Calibration: {self.calibration}."
+            f"Quantized {len(self.layers)} weight{'s' * (len(self.layers) != 1)} from "
+            f"{format_size(before)} to {format_size(self.bytes)}; {format_size(self.float_bytes)} "
+            f"({self.float_share:.0%}) left in float. Calibration: {self.calibration}."
         )
 
     def _rows(self) -> list[tuple[str, ...]]:

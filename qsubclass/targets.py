@@ -262,6 +262,8 @@ class _Roles:
             return _EMBEDDING
         if getattr(module, place.attribute).dim() != 2:
             return None
+        if any(part.startswith("lora_") for part in place.path.split(".")):
+            return "adapter"
         gate = last.endswith("gate") and _is_mixture("", self._parents.get(module, module))
         if gate or "router" in f"{place.path} {type(module).__name__}".lower():
             return _ROUTER

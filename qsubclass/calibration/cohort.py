@@ -95,7 +95,7 @@ class Cohort(TorchFunctionMode):
             with self.director.sandbox.entered(self._state), torch_state_kept():
                 self._greenlet.throw()
         self._deferred = None
-        self.parking.release()
+        self.parking.restore()  # whatever outlived the forward, such as a tensor that a hook kept
 
     def _forward(self) -> None:
         args, kwargs = self._inputs()
@@ -160,6 +160,9 @@ class Cohort(TorchFunctionMode):
             return found[0].device
         if product := watch.product(func, args, kwargs):
             return self._multiply(product)
+        if watch.is_left_product(func, args, kwargs):
+            with self:
+                return F.linear(args[1].mT, args[0]).mT.contiguous()
         if func is F.linear and len(args) > 1 and self.director.is_finish(args[1]):
             self._ended = True
             raise GreenletExit

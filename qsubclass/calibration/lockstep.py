@@ -314,7 +314,9 @@ def _real_rows(
             f"of shape {list(x.shape)}"
         )
     span, numbers = lane.product.rows(part), tokens.token_numbers(x)
-    numbers = (torch.arange(x.shape[:-1].numel()) if numbers is None else numbers)[span]
+    numbers = (torch.arange(x.shape[:-1].numel(), device="cpu") if numbers is None else numbers)[
+        span
+    ]
     real = numbers != tokens.PADDING
 
     def rows(tensor: Tensor) -> Tensor:

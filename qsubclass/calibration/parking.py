@@ -61,10 +61,6 @@ class Parking:
             storage.resize_(values.nbytes())
             storage.copy_(values)
             del self._parked[storage]
-        self.release()
-
-    def release(self) -> None:
-        """Give back this forward's room, and its file."""
         if self._shelf.room is not None:
             self._shelf.room, self._taken = self._shelf.room + self._taken, 0
         if self._file is not None:

@@ -74,7 +74,9 @@ def sample_text(
         for ids in starts.to(embedding.device).split(_AT_ONCE):
             with sandbox.entered(sandbox.fork()), _FastProducts():
                 # The model's own settings would stop at an end token, or penalize repeats.
-                model.generation_config = GenerationConfig(max_length=length, use_cache=True)
+                for module in model.modules():
+                    if "generation_config" in vars(module):
+                        module.generation_config = GenerationConfig(max_length=length)
                 mask = torch.ones_like(ids)
                 sequences.append(model.generate(ids, attention_mask=mask, logits_processor=[draw]))
     return list(torch.cat(sequences).split(max(1, 512 // length)))

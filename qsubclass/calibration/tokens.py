@@ -17,7 +17,7 @@ PADDING = -1
 _TAG = "_qsubclass_origin"
 _MASK_SUFFIXES = ("attention_mask", "key_padding_mask")
 _OTHER_STREAMS = ("decoder_", "encoder_", "labels", "query")
-_PICKERS = {"__getitem__", "index_select", "repeat_interleave", "split"}
+_PICKERS = {"__getitem__", "index_select", "repeat", "repeat_interleave", "split"}
 _SCATTERS = ("__setitem__", "index_", "scatter")
 _IGNORED_LABEL = -100
 
@@ -85,7 +85,7 @@ def token_numbers(x: Tensor) -> Tensor | None:
         real = real.flatten().repeat_interleave(x.shape[2:-1].numel())
     if real.numel() != _rows(x):
         return None
-    return torch.arange(real.numel()).masked_fill_(~real.flatten(), PADDING)
+    return torch.arange(real.numel(), device="cpu").masked_fill_(~real.flatten(), PADDING)
 
 
 def inherit(result: Tensor, source: Tensor) -> None:
@@ -115,7 +115,7 @@ def follow(func: Callable, args: tuple, kwargs: dict, result: Any, may_turn: boo
         return
     if name in _PICKERS and args and _picks_rows(source, outputs, len(inputs) > 1):
         numbers = token_numbers(source)
-        numbers = torch.arange(_rows(source)) if numbers is None else numbers
+        numbers = torch.arange(_rows(source), device="cpu") if numbers is None else numbers
         numbers = numbers.to(source.device).view(*source.shape[:-1], 1).expand(source.shape)
         picks = tensors_in(func(numbers, *args[1:], **kwargs))
         for output, pick in zip(outputs, picks, strict=True):

@@ -128,6 +128,12 @@ class Watch:
             return None
         return Product(weight, parts, x, given.get("bias"), ends, stacked)
 
+    def is_left_product(self, func: Callable, args: tuple, kwargs: dict) -> bool:
+        """Whether the call is W @ x, for a weight W [N, K] and x [..., K, T]."""
+        if getattr(func, "__name__", "") not in ("mm", "matmul") or kwargs or len(args) != 2:
+            return False
+        return self.find(args[0]) is not None and args[0].dim() == 2 <= args[1].dim()
+
     def follow(self, func: Callable, args: tuple, kwargs: dict, result: Any) -> None:
         """Note the views and casts of a weight that an op made, or that it read one."""
         outputs = list(tensors_in(result))

@@ -7,7 +7,7 @@ from qsubclass.affine import Affine, round_scales, to_groups
 
 _CPU_CHUNK, _DEVICE_CHUNK = 1 << 16, 1 << 25
 # For each number of bits, the narrowest and widest grid tried, relative to the group's extremes.
-SPANS = {2: (0.45, 1.0), 3: (0.65, 1.1), 4: (0.8, 1.15), 8: (0.98, 1.05)}
+_SPANS = {2: (0.35, 0.85), 3: (0.65, 1.1), 4: (0.8, 1.15), 8: (0.98, 1.05)}
 
 
 def search(
@@ -43,7 +43,7 @@ def _candidates(values: Tensor, like: Affine, signed: bool, steps: int) -> tuple
     """Scales and zeros [candidates, G, 1, N] for values [G, width, N]."""
     top, middle = (1 << like.bits) - 1, 1 << like.bits - 1
     low, high = values.amin(1, True).clamp(max=0), values.amax(1, True).clamp(min=0)
-    spans = torch.linspace(*SPANS[like.bits], steps, dtype=values.dtype, device=values.device)
+    spans = torch.linspace(*_SPANS[like.bits], steps, dtype=values.dtype, device=values.device)
     spans = spans[:, None, None, None]
     if not like.symmetric:
         sizes = _storable(spans * (high / top - low / top)).repeat(2, 1, 1, 1)

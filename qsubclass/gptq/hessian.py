@@ -12,13 +12,11 @@ from torch import Tensor
 from qsubclass.linalg import linear, matmul
 
 _MIN_BAND = 192
+_HELD_OUT_RUN = 512  # neighbouring tokens are alike, so they are held out together
+_PROBES = 128
 _MIN_PIVOT = 1e-6
-_DAMPING_STEPS = (1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0)
-FEW = 0.1
-ALPHA = 0.5
-BETA = 0.5
-TOKW = 0
-ROBUST = 0
+_MAX_DAMPING = 16.0
+_OUTLIER = 100  # times the median of diag(H)
 
 
 class Factor(NamedTuple):
@@ -30,8 +28,8 @@ class Factor(NamedTuple):
     """[K, K] L, unit lower triangular: how much of column i's error column j > i takes over"""
     pivots: Tensor
     """[K]: what a unit of squared rounding error costs in each column"""
-    ridge: Tensor
-    """[K]: what was added to H's diagonal, in H's own order"""
+    ridge: float
+    """What was added to H's diagonal"""
     damping: float
 
     def divide(self, rows: Tensor) -> Tensor:
@@ -45,11 +43,14 @@ class Factor(NamedTuple):
 
 
 class Statistics:
-    """Running float32 sums over tokens. Weights that read the same input can share one."""
+    """Running float32 sums over tokens. Weights that read the same input can share one.
+
+    The Hessian is summed in two parts, so that one can judge what is learnt from the other.
+    """
 
     def __init__(self, k: int, device: torch.device | None = None) -> None:
         self.tokens = 0
-        self._upper = torch.zeros(k, k, dtype=torch.float32, device=device)
+        self._parts = torch.zeros(2, k, k, dtype=torch.float32, device=device)
         self._input_drift: Tensor | None = None
         self._output_drift: Tensor | None = None
         self._hessian: Tensor | None = None
@@ -57,17 +58,17 @@ class Statistics:
 
     def add(self, inputs: Tensor, reference: Tensor | None = None) -> None:
         """H += X̃ᵀX̃ and D += (X - X̃)ᵀX̃, for `inputs` X̃ and `reference` X."""
-        self.tokens += len(inputs)
         self._hessian, self._factors = None, {}
+        held = _held_out(self.tokens, len(inputs))
+        self.tokens += len(inputs)
         band = max(_MIN_BAND, -(-inputs.shape[1] // 6))
-        for start in range(0, inputs.shape[1], band):  # H is symmetric: skip its lower half
-            columns = inputs.T[start:]
-            self._upper[start : start + band, start:] += linear(columns[:band], columns)
+        for part, chosen in zip(self._parts, (~held, held), strict=True):
+            rows = inputs if chosen.all() else inputs[chosen]
+            for start in range(0, rows.shape[1] if len(rows) else 0, band):
+                columns = rows.T[start:]  # H is symmetric: skip its lower half
+                part[start : start + band, start:] += linear(columns[:band], columns)
         if reference is not None:
-            drift = matmul((reference - inputs).T, inputs)
-            self._input_drift = (
-                drift if self._input_drift is None else self._input_drift.add_(drift)
-            )
+            self._input_drift = _plus(self._input_drift, matmul((reference - inputs).T, inputs))
 
     def add_with_stream(
         self,
@@ -78,19 +79,9 @@ class Statistics:
         reference_stream: Tensor,
     ) -> None:
         """For a weight [N, K] that writes to a residual stream, whose error it can also repair."""
-        error = linear(reference - inputs, weight).add_(
-            reference_stream - stream, alpha=BETA / ALPHA
-        )
-        if TOKW:
-            size = (
-                reference_stream.square().sum(-1)
-                + reference.square().sum(-1) * weight.square().sum(0).mean()
-            )
-            scale = (size / size.median()).clamp(min=0.1).pow(-TOKW / 2)[:, None]
-            inputs, error = inputs * scale, error * scale
         self.add(inputs)
-        drift = matmul(error.T, inputs)
-        self._output_drift = drift if self._output_drift is None else self._output_drift.add_(drift)
+        error = linear(reference - inputs, weight).add_(reference_stream).sub_(stream)
+        self._output_drift = _plus(self._output_drift, matmul(error.T, inputs))
 
     @property
     def drifts(self) -> tuple[bool, bool]:
@@ -99,19 +90,20 @@ class Statistics:
 
     def sums(self, drifts: tuple[bool, bool], n: int) -> list[Tensor]:
         """The running sums, with these `drifts`, for other processes' to be added in place."""
-        k = len(self._upper)
+        k = self._parts.shape[1]
         if drifts[0] and self._input_drift is None:
-            self._input_drift = self._upper.new_zeros(k, k)
+            self._input_drift = self._parts.new_zeros(k, k)
         if drifts[1] and self._output_drift is None:
-            self._output_drift = self._upper.new_zeros(n, k)
-        return [t for t in (self._upper, self._input_drift, self._output_drift) if t is not None]
+            self._output_drift = self._parts.new_zeros(n, k)
+        return [t for t in (self._parts, self._input_drift, self._output_drift) if t is not None]
 
     @property
     def hessian(self) -> Tensor:
         """H = X̃ᵀX̃, [K, K]."""
         if self._hessian is None:
-            self._upper.triu_()
-            self._hessian = self._upper = self._upper.add_(self._upper.triu(1).T)
+            for part in self._parts:
+                part.triu_().add_(part.triu(1).T)
+            self._hessian = self._parts[0] + self._parts[1]
         return self._hessian
 
     def drift(self, weight: Tensor, rows: slice) -> Tensor | None:
@@ -123,32 +115,78 @@ class Statistics:
         return drift if known is None else drift.add_(known)
 
     def factor(self, damping: float) -> Factor:
-        """Factor H + damping · mean(diag H) · I, with more damping if H is too near singular."""
+        """Factor H + d · mean(diag H) · I, where d is `damping` or as much more as helps."""
         if damping not in self._factors:
-            k = len(self._upper)
-            least = max(damping, min(1.0, FEW * k / self.tokens))
-            attempts = (least, *(step for step in _DAMPING_STEPS if step > least))
-            factors = (_factor(self.hessian, attempt) for attempt in attempts)
-            factor = next((factor for factor in factors if factor is not None), None)
-            if factor is None:
+            diagonal = self.hessian.diagonal()
+            # GPTQ's usual U, the upper Cholesky factor of H⁻¹, is the inverse of H's own factor
+            # taken from the last column backwards. Working with that directly needs no inverse.
+            order = diagonal.argsort(descending=True, stable=True)
+            backwards = order.flip(0)
+            # A few massive channels must not set a damping that drowns all the others.
+            level = diagonal.clamp(max=_OUTLIER * diagonal[diagonal > 0].median()).mean().item()
+            ladder = [damping if self.tokens >= len(order) else max(damping, 0.1)]
+            while ladder[-1] < _MAX_DAMPING:
+                ladder.append(max(4 * ladder[-1], 0.01))
+            start = _best_damping(*(_reordered(p, backwards) for p in self._parts), ladder, level)
+            hessian = _reordered(self.hessian, backwards)
+            for step in ladder[start:]:
+                if (lower := _cholesky(hessian, step * level)) is not None:
+                    break
+            else:
                 raise OverflowError("its inputs are too large for a float32 Hessian")
-            self._factors[damping] = factor
+            roots = lower.diagonal().clone()
+            feedback = lower.div_(roots).T.flip(0, 1).contiguous()
+            pivots = roots.square().flip(0)
+            self._factors[damping] = Factor(order, feedback, pivots, step * level, step)
         return self._factors[damping]
 
 
-def _factor(hessian: Tensor, damping: float) -> Factor | None:
-    diagonal = hessian.diagonal()
-    order = diagonal.argsort(descending=True, stable=True)
-    level = diagonal.clamp(max=ROBUST * diagonal.median()).mean() if ROBUST else diagonal.mean()
-    ridge = (damping * level).expand(len(diagonal))
-    # GPTQ's usual U, the upper Cholesky factor of H⁻¹, is the inverse of H's own factor taken from
-    # the last column backwards. Working with that directly needs no inverse.
-    backwards = order.flip(0)
-    damped = hessian[backwards][:, backwards]
-    damped.diagonal().add_(ridge[backwards])
+def _held_out(start: int, count: int) -> Tensor:
+    """bool [count]: every fourth run of tokens. The first runs are short, in case there are few."""
+    positions = torch.arange(start, start + count, device="cpu")
+    runs = 2 ** (positions.clamp(min=2).double().log2().floor() - 1).long()
+    return positions // runs.clamp(max=_HELD_OUT_RUN) % 4 == 3
+
+
+def _best_damping(fitted: Tensor, held: Tensor, ladder: list[float], level: float) -> int:
+    """Which step of `ladder` would leave the least error on the held-out tokens.
+
+    GPTQ turns rounding errors e, which are as good as random, into weight errors L⁻¹·e. So random
+    probes can stand in for a solve.
+    """
+    share = (fitted.trace() / (fitted.trace() + held.trace())).item()
+    if not 0 < share < 1:
+        return 0
+    generator = torch.Generator().manual_seed(0)
+    probes = torch.randn(len(fitted), _PROBES, generator=generator, device="cpu").to(fitted)
+    best, least = 0, float("inf")
+    for index, damping in enumerate(ladder):
+        # The best ridge hardly depends on the number of tokens, so the whole's serves the part.
+        if (lower := _cholesky(fitted, damping * level)) is None:
+            continue
+        errors = torch.linalg.solve_triangular(
+            lower.T, probes * lower.diagonal()[:, None], upper=True
+        )
+        cost = (matmul(held, errors) * errors).sum().item()
+        if cost > least:
+            break
+        if cost < 0.995 * least:
+            best, least = index, cost
+    return best
+
+
+def _cholesky(hessian: Tensor, ridge: float) -> Tensor | None:
+    """The lower factor of hessian + ridge · I, unless that is too near singular for float32."""
+    damped = hessian.clone()
+    damped.diagonal().add_(ridge)
     lower, failed = torch.linalg.cholesky_ex(damped)
-    roots = lower.diagonal().clone()
-    if failed or not (roots.square() > _MIN_PIVOT * damped.diagonal()).all():
-        return None
-    feedback = lower.div_(roots).T.flip(0, 1).contiguous()
-    return Factor(order, feedback, roots.square().flip(0), ridge, damping)
+    sound = not failed and (lower.diagonal().square() > _MIN_PIVOT * damped.diagonal()).all()
+    return lower if sound else None
+
+
+def _reordered(matrix: Tensor, order: Tensor) -> Tensor:
+    return matrix.index_select(0, order).index_select(1, order)
+
+
+def _plus(total: Tensor | None, term: Tensor) -> Tensor:
+    return term if total is None else total.add_(term)

@@ -14,12 +14,12 @@ from torch import Tensor
 from qsubclass.affine import Affine, consecutive_groups, group_width, round_scales, round_to_nearest
 from qsubclass.config import GPTQConfig, RoundingConfig
 from qsubclass.gptq import grid
-from qsubclass.gptq import hessian as hs
 from qsubclass.gptq.hessian import Factor, Statistics
 from qsubclass.linalg import matmul
 
-STEPS, FAST_STEPS = 16, 8
-PLAN = "csc"
+_GRID_STEPS, _FAST_GRID_STEPS = 16, 8
+_REPAIR = 0.5
+"""How much of the inherited error a layer sets out to undo. More overfits the calibration data."""
 
 
 class Solution(NamedTuple):
@@ -81,7 +81,7 @@ def solve(
         if isinstance(config, GPTQConfig) and statistics and statistics.hessian.diagonal().any():
             hessian, factor = statistics.hessian, statistics.factor(config.damping)
             if (drift := statistics.drift(weight, rows)) is not None:
-                target = target.add(factor.divide(drift), alpha=hs.ALPHA)
+                target = target.add(factor.divide(drift), alpha=_REPAIR)
             solved, damping = _gptq(target, hessian, factor, rounded, config), factor.damping
         elif isinstance(config, GPTQConfig):
             scales, zeros = _grids(target, torch.ones_like(target[0]), rounded, config)
@@ -112,15 +112,13 @@ def _gptq(
 
     steps = sweep(wanted[order], factor.feedback, grids, groups[order], config.block_size)[back]
     if not config.fast:
-        damped = hessian + factor.ridge.diag()
-        for stage in PLAN:
-            if stage == "c":
-                steps = descend(steps, wanted, damped, grids, groups, order, config.block_size)
-            elif not config.per_tensor:
-                width = group_width(len(order), config.group_size)
-                grids = grids._replace(
-                    scales=refit(steps, wanted, damped, grids.scales, groups, width)
-                )
+        damped = hessian.clone()
+        damped.diagonal().add_(factor.ridge)
+        steps = descend(steps, wanted, damped, grids, groups, order, config.block_size)
+        if not config.per_tensor:
+            width = group_width(len(order), config.group_size)
+            grids = grids._replace(scales=refit(steps, wanted, damped, grids.scales, groups, width))
+            steps = descend(steps, wanted, damped, grids, groups, order, config.block_size)
     return _affine((steps - low[groups]).T, grids.scales.T, zeros, like)
 
 
@@ -200,7 +198,7 @@ def _grids(
 ) -> tuple[Tensor, Tensor]:
     if config.per_tensor:
         return like.scales.float(), like.zeros.float()
-    steps = FAST_STEPS if config.fast else STEPS
+    steps = _FAST_GRID_STEPS if config.fast else _GRID_STEPS
     return grid.search(weight, importance / importance.max(), like, config.signed_scales, steps)
 
 

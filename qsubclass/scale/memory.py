@@ -66,7 +66,7 @@ def estimate(model: nn.Module, targets: list[Target], tokens: int, solves_on_cpu
         n, k = weight.matrix(0).shape
         per_row = k * config.bits // 8 + 3 * group_count(k, config.group_size)
         packed += weight.parts * n * per_row
-        working = 4 * (6 * k * k + 10 * n * k if isinstance(config, GPTQConfig) else 4 * n * k)
+        working = 4 * (9 * k * k + 10 * n * k if isinstance(config, GPTQConfig) else 4 * n * k)
         solver = max(solver, working * solves_on_cpu + weight.tensor.nbytes)
         # At its widest, a block holds a few streams and two activations of its inner width.
         width = (4 * min(n, k) + 2 * max(n, k)) * weight.tensor.itemsize

@@ -13,7 +13,7 @@ from qsubclass.formats import conversions, is_quantized, skeleton
 from qsubclass.formats.checkpoint import Checkpoint
 from qsubclass.formats.files import TensorFiles
 from qsubclass.formats.folders import HUB_OPTIONS, find_folder, find_weights
-from qsubclass.formats.loading import _Loader as Loader
+from qsubclass.formats.loading import Loader
 from qsubclass.formats.settings import Settings
 from qsubclass.job import Job
 from qsubclass.report import Report

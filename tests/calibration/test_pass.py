@@ -13,7 +13,6 @@ from hessians import assert_same_hessians, gram, hooked, hooked_inputs, record
 from torch import nn
 from transformers import StaticCache
 
-
 LENGTHS = [(5, 5), (9, 4), (9, 9), (3, 9), (17, 6), (7,)]
 
 
@@ -214,7 +213,7 @@ def test_autocast_stays_with_its_own_forward():
 
 def test_a_weight_is_recognized_through_views_and_casts():
     def run(m, x):
-        x = x @ m.a.weight.T + m.a.bias
+        x = (m.a.weight @ x.T).T + m.a.bias
         x = torch.addmm(m.b.bias, x, m.b.weight.data.t())
         return F.linear(x.double(), m.c.weight.double())
 

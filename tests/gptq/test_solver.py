@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given
@@ -135,12 +137,22 @@ def test_few_tokens_raise_the_damping_and_do_no_harm_on_other_data():
     assert output_error(x, solution.affine, expected) < 1.15 * rounded
 
 
-def test_a_singular_hessian_raises_the_damping_in_steps():
+def test_a_singular_hessian_raises_the_damping():
     statistics = statistics_of(torch.randn(500, 4) @ torch.randn(4, 16))
-    statistics.tokens = 10**12  # so that their number is no reason for damping
     solution = solve(torch.randn(8, 16), statistics, gptq_int4(damping=0))
-    assert solution.damping == 1e-4
+    assert solution.damping == 0.01
     assert solution.error < solution.rounding_error
+
+
+def test_damping_rises_where_tokens_do_not_predict_the_next_ones():
+    weight, x = torch.randn(64, 128), torch.cat([correlated(40, 128) for _ in range(8)])
+    unseen = torch.cat([correlated(40, 128) for _ in range(50)])
+    solution, expected = solve(weight, statistics_of(x), gptq_int4()), (unseen @ weight.T).double()
+    assert solution.damping > 0.1
+    textbook = replace(solution.affine, codes=textbook_gptq(weight, x, solution.affine, 0.01))
+    assert output_error(unseen, solution.affine, expected) < output_error(
+        unseen, textbook, expected
+    )
 
 
 def test_one_huge_channel_does_not_drown_the_others():
@@ -148,6 +160,9 @@ def test_one_huge_channel_does_not_drown_the_others():
     x[:, 5] = 1e4
     solution = solve(weight, statistics_of(x), gptq_int4())
     assert solution.error < 0.5 * solution.rounding_error
+    x[:, 5] = 0
+    expected, rounded = (x @ weight.T).double(), round_plainly(weight, gptq_int4())
+    assert output_error(x, solution.affine, expected) < 0.7 * output_error(x, rounded, expected)
 
 
 @pytest.mark.parametrize("dead", [slice(3, 4), slice(0, 64), slice(None)])

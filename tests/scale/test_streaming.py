@@ -36,7 +36,7 @@ def test_a_streamed_model_takes_a_dtype_and_a_tied_head_and_can_be_saved(tmp_pat
     streamed, _ = quantize_pretrained(tmp_path / "float", config, dtype=torch.bfloat16)
     quantize_(model.bfloat16(), config)
     assert streamed.lm_head.weight is streamed.model.embed_tokens.weight
-    qsubclass.save_pretrained(streamed, tmp_path / "saved")
+    streamed.save_pretrained(tmp_path / "saved")
     assert_equal_weights(qsubclass.from_pretrained(tmp_path / "saved"), model)
 
 
@@ -65,7 +65,7 @@ def test_streaming_refuses_what_it_cannot_do(tmp_path):
     model.save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="pass calibration="):
         quantize_pretrained(tmp_path, gptq_int4())
-    with pytest.raises(MemoryError, match="needs about .* may use 1.0 MiB"):
+    with pytest.raises(MemoryError, match=r"needs about .* may use 1\.0 MiB"):
         quantize_pretrained(tmp_path, gptq_int4(), calibration=batches_for(model), memory="1MiB")
     with pytest.raises(ValueError, match=r"layers\.1\.mlp\.up_proj.* is not finite"):
         quantize_pretrained(tmp_path, int4_weight_only())
@@ -94,7 +94,7 @@ def test_too_little_disk_is_refused_before_any_work(tmp_path, monkeypatch):
     model.register_forward_pre_hook(lambda *_: pytest.fail("the model ran"))
     usage = collections.namedtuple("Usage", "free")(1000)
     monkeypatch.setattr("shutil.disk_usage", lambda path: usage)
-    with pytest.raises(OSError, match="of disk in .* name a work_dir on a larger disk"):
+    with pytest.raises(OSError, match=r"of disk in .* name a work_dir on a larger disk"):
         quantize_(model, gptq_int4(), calibration=batches_for(model), work_dir=tmp_path / "new")
 
 
