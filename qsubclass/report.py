@@ -158,7 +158,7 @@ class Report:
         ]
 
     def _grouped(self, rename: Any) -> dict[tuple[str, ...], list[LayerReport]]:
-        groups = defaultdict(list)
+        groups: dict[tuple[str, ...], list[LayerReport]] = defaultdict(list)
         for layer in self.layers:
             layout = layer.layout.removesuffix("Layout")
             groups[rename(layer.name), layer.method, str(layer.bits), layout].append(layer)

@@ -197,8 +197,8 @@ def _sharded(target: Target) -> tuple[Tensor, LayerReport]:
     except ValueError as error:
         raise ValueError(f"{target.weight.name!r}: {error}") from None
     local, original = tensor.to_local(), weight.to_local().float()
-    error, size = (t.square().sum().item() for t in (local.dequantize() - original, original))
-    solution = Solution(None, (error, error, size))  # type: ignore[arg-type]
+    squared, size = (t.square().sum().item() for t in (local.dequantize() - original, original))
+    solution = Solution(None, (squared, squared, size))  # type: ignore[arg-type]
     report = replace(
         _report(target, local, [_Part(solution)]), float_bytes=weight.to_local().nbytes
     )
@@ -227,7 +227,8 @@ def _joined(blocks: list[Affine]) -> Affine:
     """Blocks of rows, as one matrix."""
     if len(blocks) == 1:
         return blocks[0]
-    return replace(blocks[0], **{n: torch.cat([getattr(b, n) for b in blocks]) for n in _TENSORS})
+    codes, scales, zeros = (torch.cat([getattr(b, name) for b in blocks]) for name in _TENSORS)
+    return replace(blocks[0], codes=codes, scales=scales, zeros=zeros)
 
 
 def _input_grid(parts: list[_Part], symmetric: bool) -> Tensor:

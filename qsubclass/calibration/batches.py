@@ -36,7 +36,7 @@ class Batch:
     def signature(self) -> Hashable:
         """Equal for two batches only if they differ in nothing but their tensors' values."""
         leaves, structure = pytree.tree_flatten((self.args, self.kwargs))
-        described: list[Hashable] = [str(structure)]
+        described: list[Any] = [str(structure)]
         for leaf in leaves:
             if isinstance(leaf, Tensor) and not leaf.is_nested:
                 first = next(i for i, other in enumerate(leaves) if other is leaf)

@@ -191,25 +191,23 @@ class Pass:
 
     def _next_meeting(self) -> tuple[Weight, set[int]] | None:
         """The earliest weight that any cohort waits at, and the parts of it that are wanted."""
-        stops = {(self._order((w, min(p))), *sorted(p)) for w, p in self._waiting().values()}
+        # Weights cross between processes as their places in the order.
+        mine = {(self._order((w, min(p))), frozenset(p)) for w, p in self._waiting().values()}
         active = any(not cohort.reference for cohort in self._cohorts)
-        late = [self._order(matrix) for matrix in self._late]
-        turned = {i for i, weight in enumerate(self._weights) if weight.transposed}
-        states = self._gather((stops if active else set(), late, turned))
-        for _, late, turned in states:
+        my_late = [self._order(matrix) for matrix in self._late]
+        my_turned = [i for i, weight in enumerate(self._weights) if weight.transposed]
+        stops = []
+        for theirs, late, turned in self._gather((mine if active else (), my_late, my_turned)):
+            stops.extend(theirs)
             self._late.update((self._weights[index], part) for _, part, index in late)
             for index in turned:
                 self._weights[index].transposed = True
-        stops = set().union(*(state[0] for state in states))
         if not stops:
             return None
-        (_, _, index), *first = min(stops)
-        overlapping = [
-            parts for key, *parts in stops if key[2] == index and set(parts) & set(first)
-        ]
+        (_, _, index), first = min(stops, key=lambda stop: (stop[0], len(stop[1])))
         weight = self._weights[index]
         weight.transposed = bool(weight.transposed)
-        return weight, set().union(*overlapping)
+        return weight, set().union(*(p for place, p in stops if place[2] == index and p & first))
 
     def _meet(self, weight: Weight, parts: set[int], unsettled: set[Matrix]) -> None:
         """Deal with these parts of a weight, and let the cohorts that wait for them go on."""

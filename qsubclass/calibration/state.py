@@ -74,6 +74,7 @@ class Sandbox:
         """A copy of containers and of objects that hold tensors; anything else is shared."""
         if id(value) in seen:
             return seen[id(value)]
+        result: Any
         if isinstance(value, Tensor):
             if not clone or type(value) is not Tensor or isinstance(value, nn.Parameter):
                 return value

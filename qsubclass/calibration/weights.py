@@ -70,9 +70,11 @@ class Product(NamedTuple):
         return [(self.weight, part) for part in self.parts]
 
     def lane(self, lane: int) -> "Product":
-        """The product of one lane, with `ends` on the CPU."""
+        """The product of one lane, with its own copy of `ends`, on the CPU."""
         x, bias, ends = lane_of((self.x, self.bias, self.ends), lane)
-        return self._replace(x=x, bias=bias, ends=None if ends is None else ends.cpu())
+        return self._replace(
+            x=x, bias=bias, ends=None if ends is None else ends.to("cpu", copy=True)
+        )
 
     def rows(self, part: int) -> slice:
         """Which rows of one lane's flattened x meet this part."""
@@ -171,7 +173,7 @@ def _parts(weight: Weight, view: Tensor) -> range | None:
         n, k = first.shape
         fused = weight.tensor.dim() == 3
         step = weight.tensor.stride(0) * (1 if fused else n)
-        start, rest = divmod(view.storage_offset() - first.storage_offset(), step or 1)
+        start, rest = divmod(int(view.storage_offset() - first.storage_offset()), step or 1)
         if view.dim() == 3:
             count = view.shape[0]
             fits = fused and count == weight.parts and (count == 1 or view.stride(0) == step)

@@ -127,8 +127,9 @@ class Statistics:
             ladder = [damping if self.tokens >= len(order) else max(damping, 0.1)]
             while ladder[-1] < _MAX_DAMPING:
                 ladder.append(max(4 * ladder[-1], 0.01))
-            start = _best_damping(*(_reordered(p, backwards) for p in self._parts), ladder, level)
-            hessian = _reordered(self.hessian, backwards)
+            fitted, held = (_reordered(part, backwards) for part in self._parts)
+            start = _best_damping(fitted, held, ladder, level)
+            hessian = fitted.add_(held)
             for step in ladder[start:]:
                 if (lower := _cholesky(hessian, step * level)) is not None:
                     break

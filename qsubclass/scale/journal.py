@@ -96,7 +96,7 @@ def identify(model: nn.Module, targets: list[Target]) -> dict[str, str]:
     streamed = {id(target.weight.tensor): target.weight.read for target in targets}
     tensors = [*model.parameters(), *model.buffers()]
     values = (read() if (read := streamed.get(id(tensor))) else tensor for tensor in tensors)
-    settings = getattr(getattr(model, "config", None), "to_dict", dict)()
+    settings: dict[str, Any] = getattr(getattr(model, "config", None), "to_dict", dict)()
     settings = {key: value for key, value in settings.items() if not key.startswith("_")}
     kinds = [(name, type(module).__name__) for name, module in model.named_modules()]
     return {
