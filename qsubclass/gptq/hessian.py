@@ -160,6 +160,9 @@ def _best_damping(fitted: Tensor, held: Tensor, ladder: list[float], level: floa
         return 0
     generator = torch.Generator().manual_seed(0)
     probes = torch.randn(len(fitted), _PROBES, generator=generator, device="cpu").to(fitted)
+    # The grid search fits a massive channel's weights closely, so their errors are small.
+    diagonal = fitted.diagonal() + held.diagonal()
+    probes *= (_OUTLIER * level / diagonal).clamp(max=1).sqrt()[:, None]
     best, least = 0, float("inf")
     for index, damping in enumerate(ladder):
         # The best ridge hardly depends on the number of tokens, so the whole's serves the part.
