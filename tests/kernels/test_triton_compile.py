@@ -82,6 +82,8 @@ def test_fused_kernel_for_many_rows(compile_op, target):
     weight, _ = random_weight(128, 128, layout=MarlinLayout(), dtype=torch.float16)
     (kernel,) = compile_op(torch.ones(256, 128).half(), weight)
     assert ("cp.async.bulk.tensor" in kernel.asm["ptx"]) == (target == 90)
+    # No product may be left in flight while its registers are refilled.
+    assert not re.search(r"wgmma\.wait_group\S* [1-9]", kernel.asm["ptx"])
 
 
 def test_dequantization_kernel(compile_op):

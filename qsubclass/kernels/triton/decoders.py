@@ -134,9 +134,17 @@ def tiled(
     """Row 8b + a, column 32(INNER r + d) + 8i + 2c + e is in word [b, r, a, c, d]."""
     spans: tl.constexpr = BK // _span(GROUP, BK)
     b = n0 // 8 + tl.arange(0, BN // 8)
-    words = _load(codes, b, b * 8 < n, code_stride, step * BK + tl.arange(0, BK), EVEN)
+    run: tl.constexpr = min(INNER, BK // 32)
+    if run == INNER:
+        words = _load(codes, b, b * 8 < n, code_stride, step * BK + tl.arange(0, BK), EVEN)
+    else:  # The tile is narrower than the layout's, so it has only some of the values of d.
+        first = step // (INNER // run) * 32 * INNER + step % (INNER // run) * run
+        columns = first + INNER * tl.arange(0, 32)[None, :, None] + tl.arange(0, run)[None, None, :]
+        words = _gather(
+            codes, b[:, None, None], b[:, None, None] * 8 < n, code_stride, columns, EVEN
+        )
     pairs = tl.join(tl.join(words, words >> 8), tl.join(words >> 4, words >> 12))
-    pairs = pairs.reshape(BN // 8, BK // 32 // INNER, 8, 4, 4 * INNER)  # b, r, a, c, di
+    pairs = pairs.reshape(BN // 8, BK // 32 // run, 8, 4, 4 * run)  # b, r, a, c, di
     pairs = pairs.permute(0, 2, 1, 4, 3).reshape(BN, spans, BK // spans // 2)
 
     # The offset stored after each scale is rounded, so the zero points are read instead.

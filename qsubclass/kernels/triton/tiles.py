@@ -45,13 +45,12 @@ def weight_only(rows: int, dtype: torch.dtype, format: Format, chip: Chip) -> li
     elif rows <= 64:
         sizes = [Tile(rows, 128, 128, 4, 3 if format.bits == 8 else 4)]
     elif rows == 128:
-        sizes = [Tile(128, 128, 64, 8, 4)]
+        sizes = [Tile(128, 128, 64, 8, 4), Tile(128, 64, 64, 4, 4)]
     else:
-        sizes = [Tile(256, 128, 64, 8, 3), Tile(256, 64, 64, 4, 3), Tile(128, 128, 64, 8, 4)]
+        sizes = [Tile(256, 64, 64, 4, 3), Tile(256, 128, 64, 8, 4), Tile(128, 128, 64, 8, 4)]
 
     options = []
     for tile in sizes:
-        tile = tile._replace(bk=max(tile.bk, 32 * format.inner))
         stage_bytes = tile.bk * (tile.bm * dtype.itemsize + tile.bn * (format.bits + 2) // 8)
         tile = _fit(tile, stage_bytes, chip)
         if tile.stages >= 2:
@@ -63,7 +62,7 @@ def _splits(tile: Tile, rows: int, format: Format, chip: Chip) -> list[int]:
     """Ways to cut k that give every multiprocessor about as many programs as it can hold."""
     programs = ceil_div(rows, tile.bm) * ceil_div(format.n, tile.bn)
     most = min(16, format.k // 256) if tile.bm <= 128 else 1
-    per_multiprocessor = (2, 1, 3, 4) if tile.bm <= 64 else (1,)
+    per_multiprocessor = (2, 1, 3, 4) if tile.bm <= 64 else (2, 1) if rows == 128 else (1,)
     counts = [share * chip.multiprocessors // programs for share in per_multiprocessor]
     return list(dict.fromkeys(max(1, min(most, count)) for count in counts))
 

@@ -25,13 +25,6 @@ def admit_next(ARCH: tl.constexpr):
 
 
 @triton.jit
-def _await_products(ARCH: tl.constexpr, BM: tl.constexpr):
-    """Triton 3.6 lets a step overwrite weights that the last step's product is still reading."""
-    if ARCH == 9 and BM > 64:
-        tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0;", "=r", [], tl.int32, False, 1)
-
-
-@triton.jit
 def _load_inputs(x, m0, k0, m, k, BM: tl.constexpr, BK: tl.constexpr, EVEN: tl.constexpr):
     """x[m0 : m0 + BM, k0 : k0 + BK], with zeros outside it. x is a pointer or a descriptor."""
     if isinstance(x, tl.tensor_descriptor):
@@ -101,7 +94,7 @@ def fused_linear(
     """out [m, n] = x [m, k] @ W.T + bias, on a grid of (tiles, splits of k).
 
     The product is taken as W @ x.T: Hopper reads only the left operand from registers, and the
-    right one may be as narrow as 8. `scratch` holds a counter a tile, then float32
+    right one may be as narrow as 16. `scratch` holds a counter a tile, then float32
     [tiles, splits, BM, BN]; it is None when k is not split.
     """
     tile, split = tl.program_id(0), tl.program_id(1)
@@ -115,14 +108,15 @@ def fused_linear(
 
     acc = tl.zeros([BN, BM], tl.float32)
     for step in tl.range(steps * split // splits, steps * (split + 1) // splits, num_stages=STAGES):
-        _await_products(ARCH, BM)
         inputs = _load_inputs(x, m0, step * BK, m, k, BM, BK, EVEN)
         w = DECODE(
             codes, scales, zeros, code_stride, scale_stride, n, k, n0, step,
             BITS, GROUP, INNER, inputs.dtype, BN, BK, EVEN,
         )  # fmt: skip
         acc = _dot(w, inputs.trans(), acc)
-        if ARCH == 9 and BM <= 64:
+        if ARCH == 9:
+            # Reading the sums makes each step wait for its product. Left in flight by Triton 3.6,
+            # it would find its weights' registers overwritten by the next step.
             acc = tl.inline_asm_elementwise("", "=f,0", [acc], tl.float32, True, 1)
 
     if FINISH is not None:
