@@ -48,6 +48,13 @@ def test_a_config_that_needs_data(tmp_path):
     assert_same_model(model, expected)
 
 
+def test_own_save_after_quantize_(tmp_path):
+    model = llama(tie_word_embeddings=True)
+    quantize_(model, int4_weight_only(32))
+    model.save_pretrained(tmp_path)
+    assert_same_model(hf.AutoModelForCausalLM.from_pretrained(tmp_path), model)
+
+
 @pytest.fixture
 def own(tmp_path):
     """A folder that a model from `qsubclass.from_pretrained` wrote itself."""
