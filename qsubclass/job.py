@@ -15,7 +15,6 @@ from qsubclass.calibration.batches import Batch, is_empty, read_batches
 from qsubclass.calibration.lockstep import Pass
 from qsubclass.calibration.parking import Shelf
 from qsubclass.calibration.sampling import can_sample, sample_text
-from qsubclass.config import GPTQConfig
 from qsubclass.diagnostics import warn_once
 from qsubclass.integrations.torchao import apply_config
 from qsubclass.report import LayerReport, Report
@@ -78,9 +77,13 @@ class Job:
         total = sum(target.weight.parts for target in plan.targets)
         with tqdm(total=total, desc="Quantizing", unit="matrix", **self._progress) as bar:
             solver = Solver(plan.targets, self._device, self._ranks, journal, bar.update)
-            if self._source in ("given", "self-sampled"):
+            if calibrated := self._source in ("given", "self-sampled"):
                 self._calibrate(model, plan, batches, solver)
-            return [solver.finish(target) for target in plan.targets]
+            results = [solver.finish(target) for target in plan.targets]
+        if calibrated and (unseen := [one.name for _, one in results if one.method == "data-free"]):
+            others = f" and {len(unseen) - 1} more" if len(unseen) > 1 else ""
+            warn_once(f"no calibration data reached {unseen[0]!r}{others}: solved without data.")
+        return results
 
     def install(self, model: nn.Module, plan: Plan, results: Results) -> Report:
         """Put the new weights in place, and let torchao do its share: all of it, or none."""
@@ -178,7 +181,6 @@ class Job:
             gather=self._ranks.gather,
         )
         calibration.run()
-        unreached = []
         for target in list(plan.targets):
             weight, op = target.weight, calibration.watch.other_uses.get(target.weight)
             if op and weight.read:
@@ -186,19 +188,11 @@ class Job:
                     f"the model reads {weight.name!r} with {op}, so it cannot be streamed: leave "
                     f"it out with a config such as {{{weight.name!r}: None, '*': ...}}"
                 )
-            if target.needs_data and weight not in calibration.reached:
-                if op:
-                    plan.targets.remove(target)
-                    plan.skipped[weight.name] = f"the model reads it with {op}, not as a linear map"
-                elif isinstance(target.config, GPTQConfig):
-                    unreached.append(weight.name)
+            if op and target.needs_data and weight not in calibration.reached:
+                plan.targets.remove(target)
+                plan.skipped[weight.name] = f"the model reads it with {op}, not as a linear map"
         if not plan.targets and not plan.for_torchao:
             raise nothing_to_quantize(plan.skipped)
-        if unreached:
-            others = f" and {len(unreached) - 1} more" if len(unreached) > 1 else ""
-            warn_once(
-                f"no calibration batch reached {unreached[0]!r}{others}: solved without data."
-            )
 
 
 def _usable(device: torch.device | str | int | None) -> torch.device | None:
@@ -212,7 +206,8 @@ def _usable(device: torch.device | str | int | None) -> torch.device | None:
 
 @contextmanager
 def _restored_on_error(model: nn.Module) -> Iterator[None]:
-    before = [(m, vars(m).copy(), m._parameters.copy(), m._modules.copy()) for m in model.modules()]
+    modules = [m for m in model.modules() if not isinstance(m, torch.jit.ScriptModule)]
+    before = [(m, vars(m).copy(), m._parameters.copy(), m._modules.copy()) for m in modules]
     try:
         yield
     except BaseException:

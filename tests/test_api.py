@@ -146,6 +146,14 @@ def test_a_compiled_model(wrap):
     torch.testing.assert_close(model(data()[0]), expected(data()[0]))
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_model_with_a_scripted_part():
+    model = nn.Sequential(nn.Linear(64, 64), torch.jit.script(nn.LayerNorm(64)), nn.Linear(64, 8))
+    assert [layer.tokens for layer in quantize_(model, gptq_int4(), calibration=data())] == [
+        512
+    ] * 2
+
+
 def test_two_threads_do_not_affect_each_other():
     barrier, models, batches = threading.Barrier(2, timeout=60), [mlp(), mlp()], data()
     jobs = [(gptq_int4(), batches), (gptq_intx(3), batches[:2])]
@@ -287,7 +295,7 @@ def test_a_layer_that_is_never_reached_or_not_used_as_a_linear_map():
             return self.used(x) * self.read.weight.sum(0)
 
     model = Odd()
-    with pytest.warns(FallbackWarning, match="no calibration batch reached 'unused'"):
+    with pytest.warns(FallbackWarning, match="no calibration data reached 'unused'"):
         report = quantize_(model, gptq_int4(), calibration=data())
     assert [layer.method for layer in report] == ["gptq", "data-free"]
     assert report.skipped == {"read": "the model reads it with sum, not as a linear map"}

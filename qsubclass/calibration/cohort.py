@@ -3,7 +3,14 @@
 import copy
 from collections import Counter
 from collections.abc import Callable
-from types import FunctionType
+from types import (
+    BuiltinFunctionType,
+    FunctionType,
+    MethodDescriptorType,
+    MethodWrapperType,
+    ModuleType,
+    WrapperDescriptorType,
+)
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -42,9 +49,10 @@ class Director(Protocol):
     shelf: Shelf
     watch: Watch
     device: torch.device | None
-    references: bool
+    stream_writers: set[Weight]
 
     def must_wait(self, cohort: "Cohort", product: Product) -> bool: ...
+    def cannot_wait(self, cohort: "Cohort", product: Product) -> None: ...
     def operand(self, cohort: "Cohort", matrix: Matrix) -> Tensor: ...
     def is_finish(self, tensor: Tensor) -> bool: ...
 
@@ -102,13 +110,16 @@ class Cohort(TorchFunctionMode):
         try:
             with self:
                 self.director.model(*args, **kwargs)
-            self._settle(None)
+            if self._deferred is not None:
+                self._settle(None, can_wait=True)
         except Exception as error:
             # Whatever lanes could not do together, they try alone; a real fault then recurs.
             self.diverged = self.diverged or len(self.batches) > 1
             if not self.diverged and not self._ended:
                 if hasattr(error, "add_note"):
-                    error.add_note(f"(in calibration batch {self.batches[0].index})")
+                    hint = ", which is passed whole: drop any labels that the model does not take"
+                    note = f"In calibration batch {self.batches[0].index}"
+                    error.add_note(note + hint * isinstance(error, TypeError))
                 raise
 
     def _inputs(self) -> tuple[tuple, dict]:
@@ -150,7 +161,7 @@ class Cohort(TorchFunctionMode):
 
     def _run(self, func: Callable, args: tuple, kwargs: dict) -> Any:
         if self._deferred is not None and not _reads_no_values(func, args, kwargs):
-            self._settle(_added_to(self._deferred[1], func, args, kwargs))
+            self._settle(_added_to(self._deferred[1], func, args, kwargs), _can_switch_in(func))
         if func is F.multi_head_attention_forward:
             return self._attention(args, kwargs)
         if func == Tensor.data.__get__:  # type: ignore[attr-defined]
@@ -159,7 +170,7 @@ class Cohort(TorchFunctionMode):
         if func == Tensor.device.__get__ and (found := watch.find(args[0])) and found[0].read:  # type: ignore[attr-defined]
             return found[0].device
         if product := watch.product(func, args, kwargs):
-            return self._multiply(product)
+            return self._multiply(product, _can_switch_in(func))
         if watch.is_left_product(func, args, kwargs):
             with self:
                 return F.linear(args[1].mT, args[0]).mT.contiguous()
@@ -201,24 +212,28 @@ class Cohort(TorchFunctionMode):
         finally:
             self._in_attention = False
 
-    def _multiply(self, product: Product) -> Tensor:
+    def _multiply(self, product: Product, can_wait: bool) -> Tensor:
         self.uses.update(product.matrices)
         wait = self.director.must_wait(self, product)
-        if wait and self._may_defer(product):
-            # Hand out an empty result, and fill it when the model first reads it. By then we
-            # know whether it is added to a residual stream, whose error the weight can repair.
-            n = product.weight.matrix(0).shape[0] * len(product.parts)
-            result = self._each_lane(product, lambda p, _: p.x.new_empty(*p.x.shape[:-1], n))
+        if wait and self._defers(product):
+            # Wait at the next op instead. It shows whether the result is added to a residual
+            # stream, whose error the weight can then repair. References go first and find out;
+            # the others defer only where they did, and fill in their result after the wait.
+            n = product.weight.matrix(0).shape[0]
+            if self.reference:
+                result = self._each_lane(product, self._multiplier(product))
+            else:
+                result = self._each_lane(product, lambda p, _: p.x.new_empty(*p.x.shape[:-1], n))
             self._deferred = (product, result)
             return result
         if wait:
-            self._wait(product, None)
+            self._wait(product, None, can_wait)
         return self._each_lane(product, self._multiplier(product))
 
-    def _may_defer(self, product: Product) -> bool:
+    def _defers(self, product: Product) -> bool:
         n, k = product.weight.matrix(0).shape
         return (
-            self.director.references
+            (self.reference or product.weight in self.director.stream_writers)
             and product.weight.parts == 1
             and not product.per_expert
             and n <= k  # what widens is not written to the stream, and would hold much memory
@@ -226,15 +241,21 @@ class Cohort(TorchFunctionMode):
             and result_dtype(lane_of(product.x, 0)) == product.x.dtype
         )
 
-    def _settle(self, stream: Tensor | None) -> None:
-        if self._deferred is not None:
-            (product, result), self._deferred = self._deferred, None
-            self._wait(product, stream)
+    def _settle(self, stream: Tensor | None, can_wait: bool) -> None:
+        assert self._deferred is not None
+        (product, result), self._deferred = self._deferred, None
+        if self.reference and stream is not None:
+            self.director.stream_writers.add(product.weight)
+        self._wait(product, stream, can_wait)
+        if not self.reference:
             multiply = self._multiplier(product)
             for lane in range(max(1, lane_count([result]))):
                 lane_of(result, lane).copy_(multiply(product.lane(lane), lane))
 
-    def _wait(self, product: Product, stream: Tensor | None) -> None:
+    def _wait(self, product: Product, stream: Tensor | None, can_wait: bool) -> None:
+        if not can_wait:
+            self.director.cannot_wait(self, product)
+            return
         self.stop = Stop([product.lane(lane) for lane in range(len(self.batches))], stream)
         scheduler = getcurrent().parent
         assert scheduler is not None
@@ -298,6 +319,18 @@ def _own_copy(value: Any) -> Any:
     if isinstance(value, Tensor | nn.Module) or not hasattr(value, "__dict__"):
         return value
     return copy.deepcopy(value)
+
+
+def _can_switch_in(func: Callable) -> bool:
+    """Whether a greenlet may be suspended inside this op.
+
+    Not if pybind11 made the call, as it does for `torch.ops` and TorchScript: it keeps a stack of
+    its calls for each thread, and aborts the process if they end out of order.
+    """
+    if isinstance(func, BuiltinFunctionType):
+        return func.__self__ is None or isinstance(func.__self__, type | ModuleType)
+    python_or_c = FunctionType | MethodDescriptorType | MethodWrapperType | WrapperDescriptorType
+    return isinstance(func, python_or_c)
 
 
 def _reads_no_values(func: Callable, args: tuple, kwargs: dict) -> bool:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from qsubclass.calibration import tokens
 from qsubclass.calibration.batches import Batch
-from qsubclass.calibration.cohort import Cohort
+from qsubclass.calibration.cohort import Cohort, Stop
 from qsubclass.calibration.multitensor import lane_of, tensors_in, version
 from qsubclass.calibration.parking import Shelf
 from qsubclass.calibration.state import Sandbox, eagerly
@@ -85,7 +85,8 @@ class Pass:
         gather: Callable[[Any], list[Any]] = lambda value: [value],
     ) -> None:
         self.shelf, self._gather = shelf or Shelf(), gather
-        self.model, self.device, self.references = model, device, references
+        self.model, self.device, self._references = model, device, references
+        self.stream_writers: set[Weight] = set()
         self._batches, self._weights, self._observer = batches, weights, observer
         self._given = {(weight, part) for weight in settled for part in range(weight.parts)}
         self._heads = {id(head) for head in heads}
@@ -106,6 +107,7 @@ class Pass:
                 repeated |= late
                 self._sweep(set(), collecting=repeated)
                 for matrix in sorted(repeated, key=self._order):
+                    self._observe(matrix, {}, {}, False)  # in case only other processes met it
                     self._observer.settle(matrix)
         others = self.watch.other_uses
         for findings in self._gather([(w in self.reached, others.get(w)) for w in self._watched]):
@@ -116,11 +118,22 @@ class Pass:
     def must_wait(self, cohort: Cohort, product: Product) -> bool:
         self.reached.add(product.weight)
         if self._collecting is not None:
-            return any(matrix in self._collecting for matrix in product.matrices)
+            lanes = [product.lane(lane) for lane in range(len(cohort.batches))]
+            for matrix in product.matrices:
+                if matrix in self._collecting:
+                    self._observe(
+                        matrix, self._uncounted(matrix, cohort, Stop(lanes, None)), {}, False
+                    )
+            return False
         for matrix in product.matrices if not cohort.reference else ():
             if matrix not in self._fixed and self._is_late(cohort, matrix):
                 self._late.add(matrix)
         return not self._late and not self._settled.issuperset(product.matrices)
+
+    def cannot_wait(self, cohort: Cohort, product: Product) -> None:
+        """Like a matrix that is used again, such a one is settled on the float model."""
+        if not cohort.reference:
+            self._late.update(set(product.matrices) - self._fixed)
 
     def operand(self, cohort: Cohort, matrix: Matrix) -> Tensor:
         weight, part = matrix
@@ -149,7 +162,10 @@ class Pass:
         return module, matrix[1], index
 
     def _sweep(self, fixed: set[Matrix], collecting: set[Matrix] | None) -> set[Matrix]:
-        """Run every batch once. Returns the matrices that were settled too soon."""
+        """Run every batch once. Returns the matrices that were settled too soon.
+
+        With `collecting`, the float model runs without a stop, and only those are observed.
+        """
         self._fixed, self._settled, self._collecting = fixed, set(fixed), collecting
         self._late: set[Matrix] = set()
         self._counted: dict[Matrix, Counter[int]] = defaultdict(Counter)
@@ -159,7 +175,7 @@ class Pass:
         unsettled = {(w, part) for w in self._weights for part in range(w.parts)} - fixed
         if not unsettled:
             return set()
-        kinds = (False, True) if self.references and collecting is None else (False,)
+        kinds = (True, False) if self._references and collecting is None else (False,)
         with ExitStack() as self._cleanup:
             for batches in _grouped(self._batches):
                 for reference in kinds:
@@ -215,7 +231,7 @@ class Pass:
         for part in sorted(parts) if not self._late else ():
             self._visit((weight, part), here)
         unsettled -= self._settled
-        for cohort in here:
+        for cohort in sorted(here, key=lambda cohort: not cohort.reference):
             if cohort.reference and (self._late or not unsettled):
                 cohort.close()
                 self._cohorts.remove(cohort)
@@ -223,34 +239,38 @@ class Pass:
                 self._advance(cohort)
 
     def _visit(self, matrix: Matrix, cohorts: list[Cohort]) -> None:
-        if matrix in self._settled or matrix not in (self._collecting or {matrix}):
+        if matrix in self._settled:
             return
         lanes: dict[int, _Lane] = {}
         references: dict[int, _Lane] = {}
         for cohort in cohorts:
-            assert cohort.stop is not None
-            for i, (batch, product) in enumerate(
-                zip(cohort.batches, cohort.stop.lanes, strict=True)
-            ):
-                lane = _Lane(cohort, product, lane_of(cohort.stop.stream, i))
-                if matrix[1] not in product.parts:
-                    continue
-                if cohort.reference:
-                    references[batch.index] = lane
-                elif cohort.uses[matrix] > self._counted[matrix][batch.index]:  # not a replay
-                    self._counted[matrix][batch.index] += 1
-                    lanes[batch.index] = lane
+            if cohort.stop is not None and matrix[1] in cohort.stop.lanes[0].parts:
+                kind = references if cohort.reference else lanes
+                kind.update(self._uncounted(matrix, cohort, cohort.stop))
         same = self._same_inputs([*lanes.values(), *references.values()])
         states = self._gather((bool(lanes), same))
         if not any(has_lanes for has_lanes, _ in states):
             self._last_inputs = None
             return
-        as_before = all(same for _, same in states)
-        with torch.autocast(self._device_of(matrix).type, enabled=False):
-            self._observer.observe(matrix, self._samples(matrix, lanes, references), as_before)
-            if self._collecting is None:
-                self._observer.settle(matrix)
-                self._settled.add(matrix)
+        self._observe(matrix, lanes, references, all(same for _, same in states))
+        self._observer.settle(matrix)
+        self._settled.add(matrix)
+
+    def _uncounted(self, matrix: Matrix, cohort: Cohort, stop: Stop) -> dict[int, _Lane]:
+        """A cohort's lanes by batch, without those that were seen here before a replay."""
+        lanes, counted = {}, self._counted[matrix]
+        for i, (batch, product) in enumerate(zip(cohort.batches, stop.lanes, strict=True)):
+            if cohort.reference or cohort.uses[matrix] > counted[batch.index]:
+                counted[batch.index] += not cohort.reference
+                lanes[batch.index] = _Lane(cohort, product, lane_of(stop.stream, i))
+        return lanes
+
+    def _observe(
+        self, matrix: Matrix, lanes: dict[int, _Lane], references: dict[int, _Lane], same: bool
+    ) -> None:
+        exact = torch.autocast(self._device_of(matrix).type, enabled=False)
+        with torch.inference_mode(False), torch.no_grad(), exact:
+            self._observer.observe(matrix, self._samples(matrix, lanes, references), same)
 
     def _device_of(self, matrix: Matrix) -> torch.device:
         return self.device or matrix[0].device
@@ -258,7 +278,7 @@ class Pass:
     def _same_inputs(self, lanes: list[_Lane]) -> bool:
         """Whether these are the very tensors, unchanged, that the last weight was given."""
         before, self._last_inputs = self._last_inputs, None
-        if self._collecting or any(n.stream is not None or n.product.per_expert for n in lanes):
+        if any(n.stream is not None or n.product.per_expert for n in lanes):
             return False
         inputs = [lane.product.x for lane in lanes]
         self._last_inputs = [(weakref.ref(x), version(x)) for x in inputs]

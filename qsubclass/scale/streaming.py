@@ -122,7 +122,8 @@ class _Reader:
 
     def _read(self, name: str) -> Tensor:
         if name not in self._latest:
-            self._latest.clear()
+            # One cohort may reach the next weight while another still needs this one.
+            self._latest = dict(list(self._latest.items())[-1:])
             self._loader.loaded.pop(name, None)
             self._load(name)
             self._latest[name] = self._loader.loaded.pop(name).contiguous()

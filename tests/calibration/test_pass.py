@@ -179,6 +179,8 @@ FORWARDS = {
     "last used twice": lambda m, x: m.c(m.c(m.b(m.a(x)))),
     "used once a row": lambda m, x: m.c(torch.stack([m.b(row) for row in m.a(x)])),
     "used again by some": lambda m, x: (m.c(m.b(m.a(x))), m.a(-x) if x.mean() > 0 else None),
+    "slice by data": lambda m, x: m.c(m.a(x).sum(0) + m.b(torch.eye(8)[: (x[0] > 0).sum() + 1])),
+    "custom ops": lambda m, x: m.c(x + torch.ops.aten.relu(m.b(torch.ops.aten.tanh(m.a(x))))),
     "never used": lambda m, x: m.c(m.a(x)),
     "constant input": lambda m, x: m.c(m.a(x) + m.b(torch.ones(1, 8))),
     "no rows": lambda m, x: m.c(m.a(x) + m.b(x[x[:, 0] > 1.5]).sum(0)),
@@ -219,6 +221,27 @@ def test_a_weight_is_recognized_through_views_and_casts():
 
     model, x = Layers(run), torch.randn(9, 8)
     assert_same_hessians(record(model, [x[:3], x[3:6], x[6:]]).hessians, plain(model, x))
+
+
+def test_products_inside_torch_ops_where_no_forward_can_be_suspended():
+    def run(m, x):
+        for layer in (m.a, m.b):
+            x = torch.ops.aten.linear.default(x, layer.weight, layer.bias)
+        return m.c(x)
+
+    model, batches = Layers(run), mixed_batches()
+    assert_same_hessians(record(model, batches).hessians, plain(model, torch.cat(batches)))
+
+
+def test_an_extension_that_torch_cannot_see_reads_a_finished_result():
+    def run(m, x):
+        y = m.a(x)
+        with torch._C.DisableTorchFunction():
+            y = y * 1
+        return m.c(m.b(y))
+
+    model, x = Layers(run), torch.randn(9, 8)
+    assert_same_hessians(record(model, [x[:4], x[4:]]).hessians, plain(model, x))
 
 
 class Cached(nn.Module):

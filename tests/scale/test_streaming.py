@@ -56,7 +56,7 @@ def test_each_weight_is_read_once_and_let_go(tmp_path, monkeypatch):
     monkeypatch.setattr(TensorFiles, "read", spy)
     quantize_pretrained(tmp_path, gptq_int4(), calibration=batches_for(model))
     assert list(reads.values()) == [1] * 28
-    assert max(counts) == 1
+    assert max(counts) == 2
 
 
 def test_streaming_refuses_what_it_cannot_do(tmp_path):
