@@ -9,8 +9,10 @@ Compile times are cold if TORCHINDUCTOR_CACHE_DIR names an empty folder, and war
 """
 
 import argparse
+import functools
 import gc
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -30,6 +32,7 @@ from qsubclass import int4_weight_only, int8_dynamic, quantize_
 PROMPT, TOKENS, PREFILL, CACHE = 32, 128, 256, 512
 TARGETS = [  # ours, the peer, the ratio to reach
     ("compiled step", "llama.cpp decode", 1.2),
+    ("step, no guards", "llama.cpp decode", None),
     ("compiled generate", "llama.cpp decode", 1.0),
     ("compiled prefill", "llama.cpp prefill", 1.2),
     ("eager prefill", "llama.cpp prefill", None),
@@ -61,6 +64,16 @@ def stepping(model, backend: str) -> Case:
     return run
 
 
+def unguarded(case: Case) -> Case:
+    """With PyTorch's own switch for a warmed-up model that will not change."""
+
+    def run() -> float:
+        with torch.compiler.set_stance(skip_guard_eval_unsafe=True):
+            return case()
+
+    return run
+
+
 def prefilling(model, backend: str | None) -> Case:
     def prefill(tokens):
         return model(tokens, use_cache=True, logits_to_keep=1)
@@ -82,10 +95,11 @@ def generating(model, backend: str | None, tokens: int = TOKENS) -> Case:
     if backend:
         options = {"cache_implementation": "static"}
 
-    def forward(input_ids, logits_to_keep=1, **arguments):
+    @functools.wraps(eager)  # generate reads the signature
+    def forward(input_ids, **arguments):
         times.append(time.perf_counter())
         call = step if input_ids.shape[1] == 1 else eager
-        return call(input_ids, logits_to_keep=logits_to_keep, **arguments)
+        return call(input_ids, **arguments)
 
     def run() -> float:
         times.clear()
@@ -169,11 +183,13 @@ def main() -> None:
         "eager generate": generating(model, None, tokens=32),
     }
     for name, case in cases.items():
-        start = time.perf_counter()
+        start, busy = time.perf_counter(), sum(os.times()[:4])
         case()
         if "compiled" in name:
-            print(f"{name}: the first run took {time.perf_counter() - start:.0f} s", flush=True)
+            wall, busy = time.perf_counter() - start, sum(os.times()[:4]) - busy
+            print(f"{name}: the first run took {wall:.0f} s, {busy:.0f} s of CPU time", flush=True)
     print(f"weights: {weight_bytes / 2**20:.0f} MiB; largest float: {float_megabytes():.1f} MiB")
+    cases["step, no guards"] = unguarded(cases["compiled step"])
     cases["float32 generate"] = generating(load(), None, tokens=16)
 
     speeds = measure(cases, peer, args.rounds)

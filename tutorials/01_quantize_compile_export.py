@@ -4,6 +4,7 @@ python tutorials/01_quantize_compile_export.py [MODEL]
 """
 
 import copy
+import functools
 import sys
 import tempfile
 import time
@@ -30,6 +31,7 @@ prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True, ret
 compiled_forward, eager_forward = torch.compile(model.forward, backend="qsubclass"), model.forward
 
 
+@functools.wraps(eager_forward)  # generate reads the signature
 def forward(input_ids: torch.Tensor, **options):
     """A prompt is long enough to hide Python's overhead, so compile only the one-token step."""
     step = compiled_forward if input_ids.shape[1] == 1 else eager_forward

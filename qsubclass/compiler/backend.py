@@ -1,5 +1,6 @@
 """`torch.compile(model, backend="qsubclass")`: Inductor, with our passes and cheaper guards."""
 
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,10 +9,14 @@ import torch
 from torch import fx
 from torch._inductor import config as inductor_config
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from qsubclass.compiler.attention import simplify_attention
 from qsubclass.compiler.guards import collapse_weight_guards
 from qsubclass.compiler.merge import merge_linears
+from qsubclass.tensor import AffineQuantizedTensor
+
+_FEW_ROWS = 8
 
 
 class Passes(CustomGraphPass):
@@ -35,7 +40,10 @@ def backend(
 ) -> Callable[..., Any]:
     """`mode` and `options` are Inductor's. Weights stay graph inputs, so reloads are seen."""
     collapse_weight_guards(module.graph, example_inputs)
-    settings: dict[str, Any] = {}
+    # The guards have just checked every input, and the kernels check their own.
+    settings: dict[str, Any] = {"size_asserts": False, "alignment_asserts": False}
+    if _is_cpu_decode_step(module.graph):
+        settings["cpp_wrapper"] = True
     if inductor_config.post_grad_custom_pre_pass is None:
         settings["post_grad_custom_pre_pass"] = Passes()
     else:
@@ -43,3 +51,20 @@ def backend(
     inductor = torch._TorchCompileInductorWrapper(mode, options, None)
     inductor.config = settings | inductor.config
     return inductor(module, example_inputs)
+
+
+def _is_cpu_decode_step(graph: fx.Graph) -> bool:
+    """Whether calls are so short that Inductor's C++ wrapper repays its longer compile."""
+    products = [
+        user.meta.get("example_value")
+        for node in graph.find_nodes(op="placeholder")
+        if isinstance(node.meta.get("example_value"), AffineQuantizedTensor)
+        for user in node.users
+    ]
+    return bool(products) and all(
+        isinstance(y, torch.Tensor)
+        and y.device.type == "cpu"
+        and not y.requires_grad
+        and statically_known_true(math.prod(y.shape[:-1]) <= _FEW_ROWS)
+        for y in products
+    )

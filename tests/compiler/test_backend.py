@@ -111,7 +111,7 @@ def test_reloaded_and_replaced_weights_are_seen(device):
         for actual, expected in zip(compiled(x), model(x), strict=True):
             assert_near(actual, expected)
 
-    model, x = make(), torch.randn(3, 64, device=device)
+    model, x = make(), torch.randn(30, 64, device=device)
     compiled = torch.compile(model, backend="qsubclass", fullgraph=True)
     check()
     with torch.compiler.set_stance("fail_on_recompile"):
@@ -128,11 +128,28 @@ def test_reloaded_and_replaced_weights_are_seen(device):
 
 def test_a_weight_costs_one_guard():
     model = Siblings(random_weight(8, 64))
-    torch.compile(model, backend="qsubclass", fullgraph=True)(torch.randn(3, 64))
+    torch.compile(model, backend="qsubclass", fullgraph=True)(torch.randn(30, 64))
     (entry,) = torch._dynamo.eval_frame._debug_get_cache_entry_list(Siblings.forward)
     guards = str(entry.guard_manager)
     assert ".signature ==" in guards
     assert "__tensor_flatten__" not in guards and "._codes" not in guards
+
+
+@pytest.mark.parametrize(
+    "rows, options, wrapped", [(1, {}, True), (9, {}, False), (1, {"cpp_wrapper": False}, False)]
+)
+def test_short_calls_get_the_cpp_wrapper(monkeypatch, rows, options, wrapped):
+    seen = {}
+
+    def compile_fx(module, inputs, config_patches, **_):
+        seen.update(config_patches)
+        return module
+
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", compile_fx)
+    torch.compile(Siblings(random_weight(8, 64)), backend="qsubclass", options=options)(
+        torch.randn(rows, 64)
+    )
+    assert seen.get("cpp_wrapper", False) == wrapped
 
 
 def test_dynamic_mode_and_gradients():
