@@ -231,6 +231,7 @@ class Pass:
         for part in sorted(parts) if not self._late else ():
             self._visit((weight, part), here)
         unsettled -= self._settled
+        self.shelf.tidy()
         for cohort in sorted(here, key=lambda cohort: not cohort.reference):
             if cohort.reference and (self._late or not unsettled):
                 cohort.close()

@@ -1,6 +1,8 @@
 """Where a suspended forward's activations wait: off the GPU, and past a budget, on disk."""
 
+import ctypes
 import os
+import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +21,11 @@ class Shelf:
     """Bytes left; None for no limit"""
     folder: str | os.PathLike | None = None
     """For what does not fit; by default the system's temporary folder"""
+
+    def tidy(self) -> None:
+        """Under a limit, give freed memory back: glibc keeps its fragments, and they add up."""
+        if self.room is not None and sys.platform == "linux":
+            getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
 
 
 class Parking:
@@ -54,6 +61,8 @@ class Parking:
             if storage.device.type != "cpu":
                 self._parked[storage] = storage.cpu()
                 storage.resize_(0)
+        if self._file is not None:
+            self._shelf.tidy()
 
     def restore(self) -> None:
         for storage in list(self._parked):

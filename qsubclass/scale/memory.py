@@ -41,8 +41,8 @@ class Estimate:
     def total(self) -> int:
         return self.least + self.lanes
 
-    def room_for_lanes(self, memory: int, work_dir: str | os.PathLike | None) -> int | None:
-        """How much of `memory` the lanes may take, or None if they all fit. Raises if hopeless."""
+    def room_for_lanes(self, memory: int, work_dir: str | os.PathLike | None) -> int:
+        """How much of `memory` the lanes may take. Raises if memory or disk is too small."""
         if self.least > memory:
             raise MemoryError(
                 f"this run needs about {format_size(self.least)} even with its activations on "
@@ -53,7 +53,7 @@ class Estimate:
             )
         spilled = max(0, self.total - memory)
         check_disk(spilled + (self.packed if work_dir else 0), work_dir)
-        return memory - self.least if spilled else None
+        return memory - self.least
 
 
 def estimate(model: nn.Module, targets: list[Target], tokens: int, solves_on_cpu: bool) -> Estimate:
