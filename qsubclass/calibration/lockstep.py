@@ -17,7 +17,7 @@ from qsubclass.calibration import tokens
 from qsubclass.calibration.batches import Batch
 from qsubclass.calibration.cohort import Cohort, Stop
 from qsubclass.calibration.multitensor import lane_of, tensors_in, version
-from qsubclass.calibration.parking import Shelf
+from qsubclass.calibration.parking import Shelf, trim_heap
 from qsubclass.calibration.state import Sandbox, eagerly
 from qsubclass.calibration.weights import Matrix, Product, Watch, Weight
 
@@ -95,6 +95,7 @@ class Pass:
         self.watch = Watch(self._watched)
         self.reached: set[Weight] = set()
         modules = {id(p): i for i, m in enumerate(model.modules()) for p in m.parameters(False)}
+        self._widest = max((weight.matrix(0).shape[1] for weight in weights), default=0)
         self._place = {w: (modules[id(w.tensor)], i) for i, w in enumerate(weights)}
 
     def run(self) -> None:
@@ -228,10 +229,12 @@ class Pass:
     def _meet(self, weight: Weight, parts: set[int], unsettled: set[Matrix]) -> None:
         """Deal with these parts of a weight, and let the cohorts that wait for them go on."""
         here = [c for c, (w, wanted) in self._waiting().items() if w is weight and wanted <= parts]
+        # Memory peaks at the widest inputs. Trimming at every weight would cost a tenth more time.
+        if self.shelf.room is not None or weight.matrix(0).shape[1] >= self._widest:
+            trim_heap()
         for part in sorted(parts) if not self._late else ():
             self._visit((weight, part), here)
         unsettled -= self._settled
-        self.shelf.tidy()
         for cohort in sorted(here, key=lambda cohort: not cohort.reference):
             if cohort.reference and (self._late or not unsettled):
                 cohort.close()

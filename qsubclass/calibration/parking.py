@@ -22,10 +22,11 @@ class Shelf:
     folder: str | os.PathLike | None = None
     """For what does not fit; by default the system's temporary folder"""
 
-    def tidy(self) -> None:
-        """Under a limit, give freed memory back: glibc keeps its fragments, and they add up."""
-        if self.room is not None and sys.platform == "linux":
-            getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+
+def trim_heap() -> None:
+    """Give freed memory back to the system: glibc keeps its fragments, and they add up."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 class Parking:
@@ -62,7 +63,7 @@ class Parking:
                 self._parked[storage] = storage.cpu()
                 storage.resize_(0)
         if self._file is not None:
-            self._shelf.tidy()
+            trim_heap()
 
     def restore(self) -> None:
         for storage in list(self._parked):
