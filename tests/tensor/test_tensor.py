@@ -247,7 +247,7 @@ def test_moves_repack_only_an_automatic_layout():
     layer = linear_with(weight).cuda()
     assert layer.weight.packing == MarlinLayout()
     assert all(part is None or part.is_cuda for part in layer.weight.parts)
-    with pytest.raises(RuntimeError, match="cpu"):
+    with pytest.raises(ValueError, match="codes is on cuda:0 and x on cpu"):
         layer(torch.randn(2, 192))
     assert layer.cpu().weight.packing == CpuBlockedLayout()
     layer.weight.data = layer.weight.to("cuda")
