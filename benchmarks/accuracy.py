@@ -20,8 +20,10 @@ import tempfile
 import time
 from pathlib import Path
 
-# transformers would take this folder's kernels.py for the package of that name.
-sys.modules["kernels"] = None
+# transformers would take this folder's kernels.py for the package of that name, even in a peer's
+# environment that lacks the package.
+if __name__ == "__main__":
+    del sys.path[0]
 
 import torch
 from safetensors.torch import load_file, save_file

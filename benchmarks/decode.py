@@ -21,8 +21,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
-# transformers would take this folder's kernels.py for the package of that name.
-sys.modules["kernels"] = None
+# This folder's kernels.py must not hide the package of that name, which transformers imports.
+sys.path.append(sys.path.pop(0))
 
 import torch
 from transformers import AutoModelForCausalLM, StaticCache

@@ -21,7 +21,7 @@ import sys
 import wave
 from pathlib import Path
 
-sys.modules["kernels"] = None  # see accuracy.py
+sys.path.append(sys.path.pop(0))  # see accuracy.py
 
 import torch
 import torch.nn.functional as F

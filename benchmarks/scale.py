@@ -18,7 +18,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-sys.modules["kernels"] = None  # see accuracy.py
+sys.path.append(sys.path.pop(0))  # see accuracy.py
 
 import torch
 from accuracy import peak_rss
