@@ -182,9 +182,15 @@ def slice_(
         return replace(whole, codes=whole.codes[codes_at], scales=scales, zeros=zeros)
 
     def write_back(new: Parts) -> None:
-        if (axis == "k" and spec.scheme.group_size == -1) or spec.stacked:
-            raise unsupported("Writing to part of a group, or to a slice of stacked experts")
+        if spec.stacked:
+            raise unsupported("Writing to a slice of stacked experts")
         whole, update = w.unpack(), storage.unpack(new, piece_spec)
+        if axis == "k" and spec.scheme.group_size == -1 and not _same_grids(whole, update):
+            raise ValueError(
+                "these columns share each row's scale with the others, so writing them with new "
+                "scales would change those too. Copy the whole weight. Load a checkpoint of "
+                "row-wise shards into a model that is sharded alike, and call full_tensor()."
+            )
         whole.codes[codes_at] = update.codes
         whole.scales[groups_at], whole.zeros[groups_at] = update.scales, update.zeros
         aten.copy_(w, w.with_parts(storage.pack(whole, spec.layout, w._input_grid)))
@@ -193,6 +199,10 @@ def slice_(
     piece_spec: Spec = piece.spec
     piece._write_back = write_back
     return piece
+
+
+def _same_grids(a: Affine, b: Affine) -> bool:
+    return torch.equal(a.scales, b.scales) and torch.equal(a.zeros, b.zeros)
 
 
 def _region(w: AffineQuantizedTensor, axis: str, span: slice) -> tuple[Any, Any]:

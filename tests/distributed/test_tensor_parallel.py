@@ -57,6 +57,10 @@ def check_layout(mesh, folder, name):
 
     dcp.save(model.state_dict(), checkpoint_id=folder)
     sharded, unsharded = shard(mlp(name), mesh), mlp(name)
+    if whole[1].unpack().group_size == -1:
+        with pytest.raises(dcp.CheckpointException, match="share each row's scale"):
+            dcp.load(unsharded.state_dict(), checkpoint_id=folder)
+        unsharded[2].weight.parts.scales.copy_(whole[1].parts.scales)
     for other in (sharded, unsharded):
         dcp.load(other.state_dict(), checkpoint_id=folder)
         assert_near(other(x) + 0, expected)
