@@ -43,7 +43,8 @@ def backend(
     # The guards have just checked every input, and the kernels check their own.
     settings: dict[str, Any] = {"size_asserts": False, "alignment_asserts": False}
     if _is_cpu_decode_step(module.graph):
-        settings["cpp_wrapper"] = True
+        # Built with the kernels, at -O3, the wrapper's one long function takes minutes.
+        settings |= {"cpp_wrapper": True, "cpp_wrapper_build_separate": True}
     if inductor_config.post_grad_custom_pre_pass is None:
         settings["post_grad_custom_pre_pass"] = Passes()
     else:
