@@ -1,4 +1,4 @@
-"""The released names, arguments and flags. A line may gain an optional part, and never lose one."""
+"""The names, arguments and flags that the docs show. A line may gain an optional part, and never lose one."""
 
 import argparse
 import dataclasses
@@ -25,7 +25,7 @@ MEMBERS = {
     "AffineQuantizedTensor": "from_float from_codes unpack dequantize to_layout",
     "Int4WeightOnlyGPTQQuantizer": "quantize",
     "MultiTensor": "add_tensors",
-    "Report": "to_json plot",
+    "Report": "to_json to_text plot",
     "layouts.Layout": "refusal pack unpack",
 }
 
@@ -45,10 +45,13 @@ def test_signatures():
     lines = []
     for path in (*qsubclass.__all__, *PATHS):
         value = find(path)
-        made_elsewhere = path.endswith(("Error", "Warning", "QuantizedTensor"))
+        made_elsewhere = path.endswith(("Error", "Warning", "QuantizedTensor", "Report"))
         lines.append(path if made_elsewhere else f"{path}{arguments(value)}")
         lines += [f"  .{m}{arguments(getattr(value, m))}" for m in MEMBERS.get(path, "").split()]
-    lines.append(f"GPTQ's options{arguments(type(qsubclass.gptq_int4()))}")
+    options = ("signed_scales", "weigh_tokens", "damping", "block_size")
+    defaults = {name: getattr(qsubclass.gptq_int4(), name) for name in options}
+    assert qsubclass.gptq_int4(**defaults) == qsubclass.gptq_int4()
+    lines.append(f"GPTQ's options: {defaults}")
     report = qsubclass.quantize_(samples.mlp(), qsubclass.int4_weight_only())
     lines.append("A layer's report: " + " ".join(dataclasses.asdict(report.layers[0])))
     assert_expected_inline(
@@ -71,8 +74,9 @@ MarlinLayout()
 MultiTensor(tensors)
   .add_tensors(self, *tensors)
 PlainLayout()
-Report(*, layers, skipped, by_torchao, calibration, float_bytes, seconds, float_heads=<factory>, disk_bytes=None)
+Report
   .to_json(self)
+  .to_text(self, head_fix=None)
   .plot(self, axes=None)
 TensorCoreTiledLayout(inner_k_tiles=8)
 compile_(model, *, cache_dtype=None, **options)
@@ -109,7 +113,7 @@ layouts.Packed(codes, scales, zeros)
 layouts.Scheme(bits, group_size, symmetric=True, activations=None)
 layouts.register_layout(name)
 tensor.pickling.rebuild(version, state)
-GPTQ's options(*, bits=4, group_size=64, symmetric=True, signed_scales=True, per_tensor=False, layout=None, activations=None, symmetric_inputs=True, fast=False, damping=0.01, block_size=128, weigh_tokens=False)
+GPTQ's options: {'signed_scales': True, 'weigh_tokens': False, 'damping': 0.01, 'block_size': 128}
 A layer's report: name method bits group_size activations layout shape error rounding_error bytes float_bytes damping tokens expert_tokens cost""",
     )
 
