@@ -29,6 +29,8 @@ import wikitext
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+from qsubclass.methods.rounding import RoundingConfig
+
 SCORED_WINDOWS, GROUP_SIZE = 16, 64
 OUR_MODES = {
     "default": {},
@@ -57,7 +59,7 @@ def ours(mode, args):
         size, _, target = mode.removeprefix("auto-").partition("-")
         config = qsubclass.gptq_auto(size=size, target=target or None)
     elif mode == "rounding":
-        config = qsubclass.config.RoundingConfig(bits=args.bits, group_size=GROUP_SIZE)
+        config = RoundingConfig(bits=args.bits, group_size=GROUP_SIZE)
     else:
         config = qsubclass.gptq_intx(args.bits, group_size=GROUP_SIZE, **OUR_MODES[mode])
     if mode == "int8-head":

@@ -24,7 +24,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 import qsubclass
 from qsubclass import compile_, int4_weight_only, int8_dynamic, int8_weight_only, quantize_
-from qsubclass.hf.upstream import cache_argument
+from qsubclass.generation.upstream import cache_argument
 
 JOB = {"prompt": 32, "tokens": 128, "prefill": 256, "long": 2048, "top_k": 50, "top_p": 0.9}
 PASSAGE = (

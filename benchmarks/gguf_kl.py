@@ -45,7 +45,7 @@ def make_files(args):
     if not all(file.exists() for file in files.values()):
         imatrix = args.work / "imatrix.gguf"
         write_float(files["float"], model, tokenizer)
-        write_imatrix(imatrix, importance_matrix(model, batches))
+        write_imatrix(imatrix, importance_matrix(model, batches), model.config)
         for kind in THEIRS:
             quantize_file(args.llama_bin, files["float"], imatrix, files[kind], kind)
     if args.checkpoint:

@@ -16,10 +16,10 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoTokenizer
 
+from qsubclass.checkpoints import open_sink
+from qsubclass.checkpoints.gguf.architectures import keys_of, reorder_rows
 from qsubclass.formats.gguf import writing
 from qsubclass.formats.gguf.reading import GgufFile
-from qsubclass.hf.gguf.architectures import keys_of, reorder_rows
-from qsubclass.hf.gguf.saving import Contents
 
 
 @dataclass
@@ -76,11 +76,11 @@ def llama_quantize(
     with tempfile.TemporaryDirectory() as folder:
         source, imatrix, result = (Path(folder, f"{n}.gguf") for n in ("float", "imatrix", "out"))
         write_float(source, model, AutoTokenizer.from_pretrained(model.name_or_path))
-        write_imatrix(imatrix, calibration)
+        write_imatrix(imatrix, calibration, model.config)
         quantize_file(tools, source, imatrix, result, kind, head)
         stored, quantized = GgufFile(result), copy.deepcopy(model)
         for name, weight in quantized.named_parameters():
-            (key,) = keys_of(name)
+            (key,) = keys_of(name, model.config)
             weight.copy_(reorder_rows(stored.read_float(key), key, model.config, back=True))
         return quantized, tensor_bytes(result)
 
@@ -91,16 +91,16 @@ def tensor_bytes(file: Path) -> int:
 
 def write_float(path: Path, model: nn.Module, tokenizer: object) -> None:
     """In float32 throughout: with 16-bit weights, llama.cpp would round their inputs too."""
-    contents = Contents(model, tokenizer, model.state_dict(keep_vars=True), {})
+    contents = open_sink("gguf", model, tokenizer)
     infos = {key: info._replace(type="F32") for key, info in contents.infos.items()}
     metadata = contents.metadata | {"general.file_type": int(gguf.LlamaFileType.ALL_F32)}
     writing.write(path, metadata, infos, contents.data())
 
 
-def write_imatrix(path: Path, importance: Importance) -> None:
+def write_imatrix(path: Path, importance: Importance, config: object) -> None:
     tensors = {}
     for name, sums in importance.sums.items():
-        (key,) = keys_of(name)
+        (key,) = keys_of(name, config)
         tensors[f"{key}.in_sum2"] = sums[None]
         tensors[f"{key}.counts"] = torch.full((1, 1), float(importance.tokens))
     metadata = {

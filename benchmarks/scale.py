@@ -54,7 +54,7 @@ def in_memory(layers, windows, memory=None):
     """CPU seconds; and in MiB, peak RSS, its rise during the call, and the estimate."""
     torch.manual_seed(0)
     model, config = LlamaForCausalLM(llama_config(layers, 256, 768)), gptq_int4()
-    expected = estimate(model, make_plan(model, config, None).targets, windows * WINDOW, True)
+    expected = estimate(model, make_plan(model, config, None).tasks, windows * WINDOW, True)
     before, start = peak_rss(), time.process_time()
     quantize_(model, config, calibration=batches(windows), memory=memory)
     return time.process_time() - start, peak_rss(), peak_rss() - before, expected.total / MIB
@@ -63,7 +63,7 @@ def in_memory(layers, windows, memory=None):
 def streamed_estimate(config, dtype, tokens, solves_on_cpu=True, fast=False):
     with torch.device("meta"):
         model = LlamaForCausalLM(config).to(dtype)
-    targets = make_plan(model, gptq_int4(fast=fast), None).targets
+    targets = make_plan(model, gptq_int4(fast=fast), None).tasks
     for target in targets:
         target.weight.read = torch.empty
     return model, estimate(model, targets, tokens, solves_on_cpu)

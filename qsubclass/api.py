@@ -9,19 +9,17 @@ from torch import nn
 
 from qsubclass.affine import FLOAT_DTYPES, check_grid
 from qsubclass.calibration.multitensor import MultiTensor
-from qsubclass.config import Registries, gptq_int4
+from qsubclass.checkpoints import open_sink, open_source
+from qsubclass.checkpoints.folders import HUB_OPTIONS
+from qsubclass.checkpoints.mapping import unmap_
+from qsubclass.checkpoints.streaming import Stream
 from qsubclass.diagnostics import listed, require
-from qsubclass.formats import FORMATS
-from qsubclass.hf import gguf, models, saving
-from qsubclass.hf.checkpoint import Checkpoint, is_quantized
-from qsubclass.hf.folders import HUB_OPTIONS
-from qsubclass.hf.gguf import saving as gguf_saving
-from qsubclass.hf.mapping import unmap_
-from qsubclass.hf.sampling import sampler_for
-from qsubclass.hf.skeleton import build_skeleton, untie_config_
-from qsubclass.hf.streaming import Stream
+from qsubclass.generation.sampling import sampler_for
 from qsubclass.integrations import peft
+from qsubclass.layouts import Layout
 from qsubclass.layouts.tiled import TensorCoreTiledLayout
+from qsubclass.methods.gptq import gptq_int4
+from qsubclass.models.info import is_pretrained, untie_config_
 from qsubclass.pipeline.memory import machine_memory
 from qsubclass.pipeline.merge import MergeReport
 from qsubclass.pipeline.plan import Filter
@@ -30,8 +28,6 @@ from qsubclass.pipeline.report import Report
 from qsubclass.pipeline.run import Options, run
 from qsubclass.storage.reading import PathLike
 from qsubclass.tensor.modules import unwrapped
-
-FORMAT_NAMES = (*FORMATS, gguf.FORMAT)
 
 
 def quantize_(
@@ -71,14 +67,20 @@ def quantize_(
     model = unwrapped(model)
     options = Options(device, calibration, tokenizer, memory, work_dir, Ranks(process_group))
     report = run(model, config, filter_fn, options, sampler_for(model, options.memory))
-    if _is_from_transformers(inner := peft.base_model(model)):
-        Registries.transformers().enable_saving(inner)
+    if is_pretrained(inner := peft.base_model(model)):
+        _enable_saving(inner)
         unmap_(inner)
     return report
 
 
-def _is_from_transformers(model: nn.Module) -> bool:
-    return hasattr(model, "save_pretrained") and hasattr(model, "all_tied_weights_keys")
+def _enable_saving(model: Any) -> None:
+    from qsubclass.integrations.transformers import enable_saving  # which imports transformers
+
+    enable_saving(model)
+
+
+def _hub_options(options: dict[str, Any]) -> dict[str, Any]:
+    return {key: options.pop(key) for key in HUB_OPTIONS if key in options}
 
 
 def merge_adapters_(model: nn.Module, *, bits: int = 8) -> MergeReport:
@@ -96,7 +98,7 @@ def merge_adapters_(model: nn.Module, *, bits: int = 8) -> MergeReport:
     check_grid(bits, -1)
     model = unwrapped(model)
     report = peft.merge_(model, bits)
-    if _is_from_transformers(inner := peft.base_model(model)):
+    if is_pretrained(inner := peft.base_model(model)):
         untie_config_(inner, inner.config)
     return report
 
@@ -128,15 +130,66 @@ def quantize_pretrained(
     ranks = Ranks(process_group)
     how = Options(device, calibration, tokenizer, memory or machine_memory(), work_dir, ranks)
     with ranks.together(), torch.inference_mode(False):
-        hub_options = {key: options.pop(key) for key in HUB_OPTIONS if key in options}
-        if is_quantized(path_or_name, **hub_options):
+        source = open_source(
+            path_or_name, trust_remote_code=trust_remote_code, **_hub_options(options)
+        )
+        model = source.skeleton(dtype, model_class, **options).eval()
+        if source.format:
             raise ValueError(f"{path_or_name} is already quantized: load it with from_pretrained")
-        checkpoint = Checkpoint.open_float(path_or_name, code=trust_remote_code, **hub_options)
-        model = build_skeleton(checkpoint, dtype, model_class, trust_remote_code, options)
-        stream = Stream(model.eval(), checkpoint.files)
+        stream = Stream(model, source.files)
     report = run(model, config, filter_fn, how, stream=stream)
-    Registries.transformers().enable_saving(model)
+    _enable_saving(model)
     return model, report
+
+
+def from_pretrained(
+    path_or_name: PathLike,
+    dtype: torch.dtype | str | None = None,
+    *,
+    device: torch.device | str | int | None = None,
+    layout: Layout | None = None,
+    model_class: type | None = None,
+    trust_remote_code: bool = False,
+    allow_ambiguous_zeros: bool = False,
+    **options: Any,
+) -> Any:
+    """Load a GPTQ, AWQ, Marlin, compressed-tensors or GGUF checkpoint as a transformers model.
+
+    Its quantized weights are packed `AffineQuantizedTensor`s; the float model is never built. A
+    damaged or unsupported checkpoint raises `CheckpointError`.
+
+    Args:
+        path_or_name: A folder, a GGUF file, or the name of a model on the Hugging Face Hub.
+        dtype: What the model computes in; by default, its config's. Scales keep their own dtype.
+        device: Where the model goes; the CPU by default.
+        layout: By default, the fastest for the device.
+        model_class: A transformers model or Auto class, if not the config's `architectures`. A
+            head that the checkpoint lacks is new and float, with a warning.
+        trust_remote_code: Whether to run model code that comes with the checkpoint.
+        allow_ambiguous_zeros: Warn, rather than raise, where a GPTQ v1 file has lost zero points.
+        options: The hub's `revision`, `token`, `cache_dir`, `local_files_only`, `force_download`;
+            `attn_implementation`, `experts_implementation`, `ignore_mismatched_sizes`, a
+            `device_map` that is one device; or fields of the model's config.
+    """
+    require("transformers", "transformers")
+    where = _one_device(options.pop("device_map", device))
+    trust = {"trust_remote_code": trust_remote_code, "allow_ambiguous_zeros": allow_ambiguous_zeros}
+    source = open_source(path_or_name, **trust, **_hub_options(options))
+    source.check_quantized()
+    model = source.load(dtype, where, layout, model_class, **options)
+    _enable_saving(model)
+    return model
+
+
+def _one_device(device: Any) -> torch.device:
+    """From `device=`, or from transformers' `device_map=`."""
+    if isinstance(device, dict):
+        if len(set(device.values())) != 1 or "disk" in device.values():
+            raise ValueError(f"device_map must name one device, not {device!r:.200}")
+        device = next(iter(device.values()))
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    return torch.empty(0, device="cpu" if device is None else device).device
 
 
 def save_pretrained(
@@ -160,17 +213,7 @@ def save_pretrained(
         tokenizer: Is saved too. A GGUF file needs one, and by default takes the one that lies
             where the model was loaded from.
     """
-    if str(format).lower() not in FORMAT_NAMES:
-        known = ", ".join(map(repr, FORMAT_NAMES))
-        raise ValueError(f"format must be one of {known}, not {format!r}")
-    if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
-        raise TypeError(f"tokenizer must be transformers', not a {type(tokenizer).__name__}")
-    model = peft.without_wrapper(model)
-    if format.lower() == gguf.FORMAT:
-        model = gguf_saving.checked_model(model)
-        gguf_saving.save(model, path, tokenizer or models.own_tokenizer(model))
-        return
-    saving.save_pretrained(model, path, format, max_shard_size=max_shard_size, tokenizer=tokenizer)
+    open_sink(format, peft.without_wrapper(model), tokenizer).save(path, max_shard_size)
 
 
 def compile_(model: nn.Module, *, cache_dtype: torch.dtype | None = None, **options: Any) -> None:
@@ -202,7 +245,7 @@ def compile_(model: nn.Module, *, cache_dtype: torch.dtype | None = None, **opti
             f"compile_ takes only cache_dtype for a generative model, not {listed(options)}"
         )
     else:
-        from qsubclass.hf.decoding.generate import Generate
+        from qsubclass.generation.generate import Generate
 
         inner.generate = Generate(inner, cache_dtype)  # type: ignore[assignment]
 

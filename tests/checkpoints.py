@@ -11,7 +11,13 @@ from safetensors.torch import load_file, save_file
 
 import qsubclass
 from qsubclass import AffineQuantizedTensor
+from qsubclass.checkpoints import open_sink, open_source
+from qsubclass.formats import FORMATS
+from qsubclass.jobs.forecast import planned_state
+from qsubclass.pipeline.allocate import preview
+from qsubclass.pipeline.plan import make_plan
 
+FOLDER_FORMATS = [name for name, format in FORMATS.items() if format.container == "folder"]
 Q_PROJ = "model.layers.0.self_attn.q_proj"
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_key_value_heads": 4}
 """The smallest Llama that Marlin's format holds."""
@@ -91,3 +97,21 @@ def edit_header(file, edit):
 
 def contents(folder):
     return {file.name: file.read_bytes() if file.is_file() else None for file in folder.iterdir()}
+
+
+def inspect(path):
+    return open_source(path).summary()
+
+
+def is_quantized(path):
+    return open_source(path).format is not None
+
+
+def load_tokenizer(path):
+    return open_source(path).tokenizer()
+
+
+def check_format(format, config, model):
+    """Raise or warn as a job does before it starts."""
+    tensors = planned_state(model, preview(model, make_plan(model, config, None)), model.dtype)
+    open_sink(format, model, None, tensors).warn()

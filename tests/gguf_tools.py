@@ -13,6 +13,7 @@ import transformers as hf
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from qsubclass import AffineQuantizedTensor
+from qsubclass.checkpoints import open_sink
 
 VOCABULARY = 512
 TEXTS = [
@@ -119,3 +120,11 @@ def values(model):
 def relative_error(actual, expected):
     """The median over tokens: rounding may change an odd token's choice of experts."""
     return float(((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).median())
+
+
+def write_model(model, file, tokenizer):
+    """A model, quantized or not, as a file of this name."""
+    sink = open_sink("gguf", model, tokenizer)
+    sink.warn()
+    sink.write(file.parent)
+    (file.parent / sink.file).rename(file)

@@ -77,7 +77,10 @@ def test_every_family(family):
     assert quantized(solved).keys() == quantized(rounded).keys()
     assert error(solved, model, batches[1]) < error(rounded, model, batches[1]) < 0.6
     reasons = {"embedding", "tied to an embedding", "output head", "router"}
-    assert set(report.skipped.values()) <= reasons | {"not the weight of a linear layer"}
+    assert set(report.skipped.values()) <= reasons | {
+        "not the weight of a linear layer",
+        "convolutions are not quantized",
+    }
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad, torch.inference_mode])
@@ -391,7 +394,7 @@ def test_after_an_exception_the_model_is_as_it_was(error, where, monkeypatch):
         model[3].register_forward_hook(fail)
     else:
         monkeypatch.setattr(
-            "qsubclass.pipeline.solver.solve"
+            "qsubclass.methods.base.Config.solve"
             if where == "solver"
             else "torchao.quantization.quantize_",
             fail,

@@ -28,7 +28,7 @@ from qsubclass.calibration.offload import OffloadBudget, Offloader
 from qsubclass.calibration.sequences import advice
 from qsubclass.calibration.state import Sandbox, torch_state_kept
 from qsubclass.calibration.upstream import attention_body, pytree, view_base
-from qsubclass.calibration.weights import Matrix, Product, Weight, WeightTracker, result_dtype
+from qsubclass.calibration.weights import MatrixId, Product, Weight, WeightTracker, result_dtype
 from qsubclass.kernels import dense
 
 # Ops worth a trip to the work device, besides the products with tracked weights.
@@ -49,7 +49,7 @@ class Scheduler(Protocol):
 
     def must_wait(self, forward: "Forward", product: Product) -> bool: ...
     def cannot_wait(self, forward: "Forward", product: Product) -> None: ...
-    def operand(self, forward: "Forward", matrix: Matrix) -> Tensor: ...
+    def operand(self, forward: "Forward", matrix: MatrixId) -> Tensor: ...
     def can_end_at(self, tensor: Tensor) -> bool: ...
 
 
@@ -64,7 +64,7 @@ class Forward(TorchFunctionMode):
         super().__init__()
         self.scheduler, self.batches, self.reference = scheduler, batches, reference
         self.waiting: list[Product] = []  # the product that it is suspended at, one a lane
-        self.uses: Counter[Matrix] = Counter()
+        self.uses: Counter[MatrixId] = Counter()
         self.offloader = Offloader(scheduler.budget)
         self.overflow: tuple[Weight, int] | None = None  # the first output not finite; its batch
         self.diverged = False
@@ -289,7 +289,7 @@ class Forward(TorchFunctionMode):
 
         return multiply
 
-    def _operand(self, matrix: Matrix) -> Tensor:
+    def _operand(self, matrix: MatrixId) -> Tensor:
         values, factor = self.scheduler.operand(self, matrix), self._factors.get(matrix[0], 1)
         return values if factor == 1 else values * factor
 

@@ -22,7 +22,7 @@ from qsubclass.calibration.multitensor import tensors_in
 from qsubclass.calibration.offload import OffloadBudget, saved_within
 from qsubclass.calibration.state import Sandbox, eagerly
 from qsubclass.calibration.upstream import attention_body
-from qsubclass.calibration.weights import Matrix, Product, Weight, WeightTracker
+from qsubclass.calibration.weights import MatrixId, Product, Weight, WeightTracker
 from qsubclass.kernels import dense
 
 _STANDS_OUT, _MOST, _LEAST_SEQUENCES = 8.0, 512.0, 3
@@ -65,7 +65,7 @@ class Gradient:
 
 @dataclass
 class Gradients:
-    products: dict[Matrix, Gradient] = field(default_factory=dict)
+    products: dict[MatrixId, Gradient] = field(default_factory=dict)
     lookups: dict[Weight, Tensor] = field(default_factory=dict)  # [rows]: the sum of ‖g‖² at each
     other_uses: dict[Weight, str] = field(default_factory=dict)  # as the tracker finds them
     outputs: int = 0  # rows of the model's output, over which a cost is a mean
@@ -176,7 +176,7 @@ class _Recorder(TorchFunctionMode):
         return y if product.bias is None else y + product.bias
 
     def _add(
-        self, matrix: Matrix, real: Tensor, sizes: Tensor, positions: Tensor | None, g: Tensor
+        self, matrix: MatrixId, real: Tensor, sizes: Tensor, positions: Tensor | None, g: Tensor
     ) -> None:
         # A norm gives a vanishing input a huge gradient, but no error in the weight reaches it.
         share = (2 * sizes / sizes.median().clamp(min=1e-30)).clamp(max=1) if len(sizes) else sizes
@@ -197,7 +197,7 @@ class _Frozen(torch.autograd.Function):
     """x times a matrix that is read anew for the backward pass, since it may be streamed."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, source: Tensor, matrix: Matrix, device: Any) -> Tensor:
+    def forward(ctx: Any, x: Tensor, source: Tensor, matrix: MatrixId, device: Any) -> Tensor:
         ctx.read = lambda dtype: matrix[0].values(matrix[1]).to(device, dtype)
         weight = ctx.read(x.dtype)
         return dense.linear(x.to(weight.device), weight, rough=True).to(x)

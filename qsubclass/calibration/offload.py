@@ -5,10 +5,10 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
@@ -34,6 +34,44 @@ def trim_heap() -> None:
         libc.malloc_trim(0)
 
 
+class _SpillFile:
+    """It has no name, so even a kill leaves nothing behind."""
+
+    def __init__(self, budget: OffloadBudget) -> None:
+        self._folder = Path(budget.folder or tempfile.gettempdir()).expanduser()
+        self._file: Any = None
+
+    @property
+    def is_open(self) -> bool:
+        return self._file is not None
+
+    def write(self, storage: UntypedStorage) -> tuple[int, int]:
+        # A copy, since handing NumPy a storage fixes its size for good.
+        data = torch.empty(storage.nbytes(), dtype=torch.uint8, device="cpu")
+        data.untyped_storage().copy_(storage)
+        try:
+            if self._file is None:
+                self._folder.mkdir(parents=True, exist_ok=True)
+                self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+            offset = self._file.seek(0, os.SEEK_END)
+            self._file.write(data.numpy().data)
+            self._file.flush()
+        except OSError as error:
+            raise OSError(f"activations could not be spilled to {self._folder}: {error}") from error
+        return offset, len(data)
+
+    def read(self, place: tuple[int, int]) -> UntypedStorage:
+        data = torch.empty(place[1], dtype=torch.uint8, device="cpu")
+        self._file.seek(place[0])
+        self._file.readinto(data.numpy().data)
+        return data.untyped_storage()
+
+    def close(self) -> None:
+        if self._file is not None:
+            file, self._file = self._file, None
+            file.close()
+
+
 class Offloader:
     """Moves one forward's activations away and back.
 
@@ -45,7 +83,7 @@ class Offloader:
         self._taken = 0  # bytes of the budget
         self._tracked: WeakSet[UntypedStorage] = WeakSet()
         self._offloaded: WeakKeyDictionary[UntypedStorage, _Location] = WeakKeyDictionary()
-        self._file: IO[bytes] | None = None
+        self._file = _SpillFile(budget)
 
     def track(self, tensor: Tensor, inputs: list[Tensor]) -> None:
         """Offload an op's result from now on, unless its memory is that of an input."""
@@ -59,7 +97,7 @@ class Offloader:
         for storage in [one for one in self._tracked if one.resizable() and one.nbytes()]:
             if budget.free_bytes is not None:
                 if storage.nbytes() > budget.free_bytes:
-                    self._offloaded[storage] = self._write(storage)
+                    self._offloaded[storage] = self._file.write(storage)
                     storage.resize_(0)
                     continue
                 budget.free_bytes -= storage.nbytes()
@@ -67,7 +105,7 @@ class Offloader:
             if storage.device.type != "cpu":
                 self._offloaded[storage] = storage.cpu()
                 storage.resize_(0)
-        if self._file is not None:
+        if self._file.is_open:
             trim_heap()
 
     def restore(self) -> None:
@@ -79,9 +117,7 @@ class Offloader:
         if self._budget.free_bytes is not None:
             self._budget.free_bytes += self._taken
             self._taken = 0
-        if self._file is not None:
-            file, self._file = self._file, None
-            file.close()
+        self._file.close()
 
     def read(self, tensor: Tensor) -> Tensor:
         """The tensor's values, wherever they now are."""
@@ -91,30 +127,9 @@ class Offloader:
         empty = torch.empty(0, dtype=tensor.dtype, device="cpu")
         return empty.set_(values, tensor.storage_offset(), tensor.shape, tensor.stride())
 
-    def _write(self, storage: UntypedStorage) -> tuple[int, int]:
-        folder = Path(self._budget.folder or tempfile.gettempdir()).expanduser()
-        # A copy, since handing NumPy a storage fixes its size for good.
-        data = torch.empty(storage.nbytes(), dtype=torch.uint8, device="cpu")
-        data.untyped_storage().copy_(storage)
-        try:
-            if self._file is None:  # it has no name, so even a kill leaves nothing behind
-                self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-            offset = self._file.seek(0, os.SEEK_END)
-            self._file.write(data.numpy().data)
-            self._file.flush()
-        except OSError as error:
-            raise OSError(f"activations could not be spilled to {folder}: {error}") from error
-        return offset, len(data)
-
     def _values(self, storage: UntypedStorage) -> UntypedStorage:
         place = self._offloaded[storage]
-        if isinstance(place, UntypedStorage):
-            return place
-        assert self._file is not None
-        data = torch.empty(place[1], dtype=torch.uint8, device="cpu")
-        self._file.seek(place[0])
-        self._file.readinto(data.numpy().data)  # type: ignore[attr-defined]
-        return data.untyped_storage()
+        return place if isinstance(place, UntypedStorage) else self._file.read(place)
 
 
 def _has_storage(tensor: Tensor) -> bool:
@@ -127,9 +142,7 @@ def saved_within(budget: OffloadBudget) -> Iterator[None]:
     if budget.free_bytes is None:
         yield
         return
-    room = budget.free_bytes
-    folder = Path(budget.folder or tempfile.gettempdir()).expanduser()
-    folder.mkdir(parents=True, exist_ok=True)
+    room, file = budget.free_bytes, _SpillFile(budget)
 
     def put(tensor: Tensor) -> Any:
         nonlocal room
@@ -138,18 +151,15 @@ def saved_within(budget: OffloadBudget) -> Iterator[None]:
             return tensor
         if (room := room - tensor.nbytes) >= 0:
             return tensor.detach()
-        offset = file.seek(0, os.SEEK_END)
         values = tensor.detach().clone()  # dense, and in the order that the backward expects
-        file.write(torch.empty(0, dtype=torch.uint8).set_(values.untyped_storage()).numpy().data)
-        return offset, values.to("meta")
+        return file.write(values.untyped_storage()), values.to("meta")
 
     def take(saved: Any) -> Tensor:
         if isinstance(saved, Tensor):
             return saved
-        values = torch.empty_like(saved[1], device="cpu")
-        file.seek(saved[0])
-        file.readinto(torch.empty(0, dtype=torch.uint8).set_(values.untyped_storage()).numpy().data)
-        return values
+        place, like = saved
+        values = torch.empty(0, dtype=like.dtype, device="cpu")
+        return values.set_(file.read(place), 0, like.shape, like.stride())
 
-    with tempfile.TemporaryFile(dir=folder) as file, saved_tensors_hooks(put, take):
+    with closing(file), saved_tensors_hooks(put, take):
         yield

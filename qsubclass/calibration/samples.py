@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qsubclass.calibration import tokens
 from qsubclass.calibration.forward import Forward
-from qsubclass.calibration.weights import Matrix, Product
+from qsubclass.calibration.weights import MatrixId, Product
 
 Calls = dict[int, tuple[Forward, Product]]  # by batch: its forward, and its lane of a product
 
@@ -40,7 +40,7 @@ class Sample(NamedTuple):
 
 
 def samples(
-    matrix: Matrix, calls: Calls, references: Calls, device: torch.device
+    matrix: MatrixId, calls: Calls, references: Calls, device: torch.device
 ) -> Iterator[Sample]:
     """One batch at a time, so that only one is on the device."""
     shrink = _shrink_strays(calls, matrix[1])

@@ -21,7 +21,7 @@ from qsubclass.calibration.offload import OffloadBudget, trim_heap
 from qsubclass.calibration.samples import Calls, Sample, not_finite, samples
 from qsubclass.calibration.state import Sandbox, eagerly
 from qsubclass.calibration.upstream import version
-from qsubclass.calibration.weights import Matrix, Product, Weight, WeightTracker
+from qsubclass.calibration.weights import MatrixId, Product, Weight, WeightTracker
 
 # A running forward holds every temporary once a lane, so large ones cost memory and cache.
 _MAX_LANES = 16
@@ -31,13 +31,13 @@ _MAX_INPUT_ELEMENTS = 1024
 class Observer(Protocol):
     """What receives the inputs of each matrix, and quantizes it."""
 
-    def observe(self, matrix: Matrix, samples: Iterable[Sample], as_before: bool) -> None:
+    def observe(self, matrix: MatrixId, samples: Iterable[Sample], as_before: bool) -> None:
         """Take in a matrix's inputs. `as_before`: they are those of the last call."""
 
-    def settle(self, matrix: Matrix) -> None:
+    def settle(self, matrix: MatrixId) -> None:
         """Decide on the matrix from what was observed since it was last settled."""
 
-    def replacement(self, matrix: Matrix) -> Tensor:
+    def replacement(self, matrix: MatrixId) -> Tensor:
         """The [N, K] values of a settled matrix."""
 
 
@@ -45,12 +45,14 @@ class Observer(Protocol):
 class _Epoch:
     """The state of one run of every batch."""
 
-    given: set[Matrix] = field(default_factory=set)  # settled before it began
-    collect: set[Matrix] = field(default_factory=set)  # if any: observe these, and never wait
-    settled: set[Matrix] = field(default_factory=set)
-    incomplete: set[Matrix] = field(default_factory=set)  # cannot see all their inputs in one wait
-    observed: Counter[tuple[Matrix, int]] = field(default_factory=Counter)  # uses, by batch
-    replacements: dict[Matrix, Tensor] = field(default_factory=dict)  # of one weight at a time
+    given: set[MatrixId] = field(default_factory=set)  # settled before it began
+    collect: set[MatrixId] = field(default_factory=set)  # if any: observe these, and never wait
+    settled: set[MatrixId] = field(default_factory=set)
+    incomplete: set[MatrixId] = field(
+        default_factory=set
+    )  # cannot see all their inputs in one wait
+    observed: Counter[tuple[MatrixId, int]] = field(default_factory=Counter)  # uses, by batch
+    replacements: dict[MatrixId, Tensor] = field(default_factory=dict)  # of one weight at a time
     last_inputs: list[tuple[weakref.ref, int | None]] | None = None  # and their versions
 
 
@@ -94,7 +96,7 @@ class Pass:
             # A matrix that comes up again after it was settled has missed some of its inputs.
             # All such matrices are settled first, on the float model, and the others redone.
             given = _matrices_of(self.settled)
-            repeated: set[Matrix] = set()
+            repeated: set[MatrixId] = set()
             while incomplete := self._run_epoch(given | repeated, collect=set()):
                 repeated |= incomplete
                 self._run_epoch(set(), collect=repeated)
@@ -132,7 +134,7 @@ class Pass:
         if not forward.reference:
             self._epoch.incomplete.update(set(product.matrices) - self._epoch.given)
 
-    def operand(self, forward: Forward, matrix: Matrix) -> Tensor:
+    def operand(self, forward: Forward, matrix: MatrixId) -> Tensor:
         """The [N, K] values that this forward multiplies by."""
         (weight, part), cache = matrix, self._epoch.replacements
         if forward.reference or matrix not in self._epoch.settled:
@@ -146,13 +148,13 @@ class Pass:
     def can_end_at(self, tensor: Tensor) -> bool:
         return id(tensor) in self._head_ids and self.reached.issuperset(self.weights)
 
-    def _order(self, matrix: Matrix) -> tuple[int, int, int]:
+    def _order(self, matrix: MatrixId) -> tuple[int, int, int]:
         # Where forwards wait at different weights, the order of the modules is the best guess at
         # the order of use. Within a module, an expert's weights come before the next expert's.
         module, index = self._places[matrix[0]]
         return module, matrix[1], index
 
-    def _run_epoch(self, given: set[Matrix], collect: set[Matrix]) -> set[Matrix]:
+    def _run_epoch(self, given: set[MatrixId], collect: set[MatrixId]) -> set[MatrixId]:
         """Run every batch once. Returns the matrices that missed some of their inputs."""
         self._epoch, self._forwards = _Epoch(given, collect, settled=set(given)), []
         if self._matrices <= given:
@@ -234,7 +236,7 @@ class Pass:
             else:
                 self._advance(forward)
 
-    def _settle(self, matrix: Matrix, forwards: list[Forward]) -> None:
+    def _settle(self, matrix: MatrixId, forwards: list[Forward]) -> None:
         calls: Calls = {}
         references: Calls = {}
         for forward in forwards:
@@ -250,7 +252,7 @@ class Pass:
         self.observer.settle(matrix)
         self._epoch.settled.add(matrix)
 
-    def _new_calls(self, matrix: Matrix, forward: Forward, lanes: list[Product]) -> Calls:
+    def _new_calls(self, matrix: MatrixId, forward: Forward, lanes: list[Product]) -> Calls:
         """A forward's lanes, without those that were observed before it was replayed."""
         calls, observed = {}, self._epoch.observed
         for batch, product in zip(forward.batches, lanes, strict=True):
@@ -274,14 +276,14 @@ class Pass:
             for (earlier, count), one in zip(before, products, strict=True)
         )
 
-    def _observe(self, matrix: Matrix, calls: Calls, references: Calls, same: bool) -> None:
+    def _observe(self, matrix: MatrixId, calls: Calls, references: Calls, same: bool) -> None:
         device = self.device or matrix[0].device
         no_autocast = torch.autocast(device.type, enabled=False)
         with torch.inference_mode(False), torch.no_grad(), no_autocast:
             self.observer.observe(matrix, samples(matrix, calls, references, device), same)
 
 
-def _matrices_of(weights: Iterable[Weight]) -> set[Matrix]:
+def _matrices_of(weights: Iterable[Weight]) -> set[MatrixId]:
     return {(weight, part) for weight in weights for part in range(weight.parts)}
 
 

@@ -1,27 +1,19 @@
-"""The sequences that a generative model takes: how long they may be, and what its decoder reads."""
+"""What an encoder-decoder's decoder reads, where a batch gives only the encoder's inputs."""
 
 import inspect
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from qsubclass.calibration.batches import Batch, copied
 from qsubclass.calibration.state import Sandbox, eagerly
 from qsubclass.diagnostics import progress
+from qsubclass.models.info import fitting_length
 
-_LIMITS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
 _DECODER_INPUTS = ("decoder_input_ids", "decoder_inputs_embeds", "labels")
 _MOST_GENERATED = 128
-
-
-def fitting_length(model: nn.Module, wanted: int) -> int:
-    """`wanted`, or the most tokens that the model's config allows. It has None or -1 for any."""
-    config: Any = getattr(model, "config", None)
-    configs = [config, config.get_text_config()] if hasattr(config, "get_text_config") else [config]
-    limits = [getattr(one, name, None) for one in configs for name in _LIMITS]
-    return min([wanted, *(limit for limit in limits if isinstance(limit, int) and limit > 0)])
 
 
 def with_decoder_inputs(model: Any, batches: list[Batch], quiet: bool = False) -> list[Batch]:

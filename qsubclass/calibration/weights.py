@@ -45,7 +45,7 @@ class Weight:
         return stored.T if self.transposed else stored
 
 
-Matrix = tuple[Weight, int]  # a weight, and one of its parts
+MatrixId = tuple[Weight, int]  # a weight, and one of its parts
 
 
 class Product(NamedTuple):
@@ -64,7 +64,7 @@ class Product(NamedTuple):
         return self.stacked or self.ends is not None
 
     @property
-    def matrices(self) -> list[Matrix]:
+    def matrices(self) -> list[MatrixId]:
         return [(self.weight, part) for part in self.parts]
 
     def lane(self, lane: int) -> "Product":

@@ -10,6 +10,8 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from wrapt import register_post_import_hook
+
 from qsubclass.cli.arguments import make_parser
 from qsubclass.cli.terminal import say, write
 
@@ -51,6 +53,7 @@ def _quiet_libraries() -> Iterator[None]:
     def show(message: Any, *where: Any, **stream: Any) -> None:
         say("warning:", message)
 
+    register_post_import_hook(lambda log: log.disable_progress_bar(), "transformers.utils.logging")
     level = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

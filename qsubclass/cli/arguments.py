@@ -8,9 +8,9 @@ from typing import Any, NoReturn
 
 from qsubclass import __version__
 from qsubclass.affine import BITS
-from qsubclass.api import FORMAT_NAMES
 from qsubclass.cli import commands, generation
 from qsubclass.diagnostics import parse_size, printable
+from qsubclass.formats import DEFAULT, FORMATS
 
 _MODEL = "a folder, a GGUF file, or a name on the Hugging Face Hub"
 _CACHE_DTYPES = ("float32", "float16", "bfloat16")
@@ -20,14 +20,6 @@ _TEXT = "a .txt, .jsonl or .csv file"
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"qsubclass: error: {printable(message)} (see `{self.prog} --help`)\n")
-
-
-class _Noted(argparse.Action):
-    """Stores a value, or True, and adds the flag to `given`: a default is not a choice."""
-
-    def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
-        setattr(namespace, self.dest, True if self.nargs == 0 else value)
-        namespace.given = namespace.given | {flag}
 
 
 def _number(
@@ -64,17 +56,13 @@ def make_parser() -> argparse.ArgumentParser:
         sub = subparsers.add_parser(
             name, help=run.__doc__, description=run.__doc__, allow_abbrev=False
         )
-        sub.set_defaults(run=run, given=frozenset())
+        sub.set_defaults(run=run)
         sub.add_argument("model", metavar="MODEL", help=_MODEL)
         sub.add_argument("--json", action="store_true", help="print the result as JSON")
         sub.add_argument("--debug", action="store_true", help="show tracebacks and library logs")
 
         def add(*names: str, help: str, **options: Any) -> None:
             default = " (default: %(default)s)" if options.get("default") else ""
-            if options.get("action") == "store_true" and name == "quantize":
-                options |= {"action": _Noted, "nargs": 0, "default": False}
-            elif name == "quantize":
-                options.setdefault("action", _Noted)
             sub.add_argument(*names, help=help + default, **options)
 
         return add
@@ -82,8 +70,8 @@ def make_parser() -> argparse.ArgumentParser:
     add = command("quantize", commands.quantize)
     _output_options(add)
     add("--calibration", metavar="FILE", help=f"{_TEXT}; without one, the model writes its own")
-    add("--bits", type=int, choices=BITS, default=4, help="bits a weight")
-    add("--group-size", type=int, default=64, metavar="N", help="weights a scale; -1 for a row")
+    add("--bits", type=int, choices=BITS, help="bits per weight (default: 4)")
+    add("--group-size", type=int, metavar="N", help="weights per scale (default: 64); -1 for a row")
     add("--asymmetric", action="store_true", help="store zero points, which fewer servers read")
     add("--fast", action="store_true", help="take under half the time, at some cost in accuracy")
     add("--size", type=_size, help="such as 70MB: choose widths so that the weights file fits")
@@ -124,8 +112,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 def _output_options(add: Callable[..., Any]) -> None:
     add("out", metavar="OUT", help="the folder to write")
-    formats = {"choices": FORMAT_NAMES, "default": "compressed-tensors"}
-    add("--format", type=str.lower, **formats, help="to write")
+    add("--format", type=str.lower, choices=list(FORMATS), help=f"to write (default: {DEFAULT})")
     add("--overwrite", action="store_true", help="replace a checkpoint that is already in OUT")
 
 
@@ -133,7 +120,7 @@ def _text_options(add: Callable[..., Any], samples: int) -> None:
     add("--samples", type=_positive, default=samples, metavar="N", help="windows of text to read")
     add("--length", type=_positive, default=512, metavar="N", help="tokens a window")
     add("--field", metavar="NAME", help="the JSON field or CSV column, if not a usual one")
-    add("--encoding", metavar="NAME", help="the file's encoding, if not UTF-8, -16 or -32")
+    add("--encoding", metavar="NAME", help="the file's encoding, if it is misread")
 
 
 def _decoding_options(add: Callable[..., Any], max_new_tokens: int) -> None:
@@ -145,7 +132,6 @@ def _decoding_options(add: Callable[..., Any], max_new_tokens: int) -> None:
     add("--top-p", type=_share, metavar="P", help="sample from the likeliest tokens that sum to P")
     add("--top-k", type=_natural, metavar="K", help="sample from the K likeliest tokens; 0 for all")
     add("--seed", type=_natural, metavar="N", help="sample the same text each time")
-    add("--compile", action="store_false", dest="no_compile", default=False, help=argparse.SUPPRESS)
     add("--no-compile", action="store_true", help="start at once, and decode more slowly")
     add("--cache-dtype", choices=_CACHE_DTYPES, help="16 bits are faster on long contexts")
     _device_option(add)

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 from qsubclass import api
+from qsubclass.checkpoints import Source, open_source
 from qsubclass.cli import terminal
-from qsubclass.cli.commands import Result, check_context, pick_device
-from qsubclass.hf import models
-from qsubclass.hf.chat import Answer, Chat, Decoding, complete, encode_messages, warm_up
+from qsubclass.cli.commands import Result, language_model
+from qsubclass.generation.chat import Answer, Chat, Decoding, complete, encode_messages, warm_up
+from qsubclass.jobs.windows import check_context
 
 _STOPS = {
     "end": "",
@@ -22,7 +23,8 @@ _STOPS = {
 
 def generate(args: Namespace) -> Result:
     """Answer or continue a prompt, by default with the likeliest token each time."""
-    config, tokenizer = models.load_config(args.model), models.load_tokenizer(args.model)
+    source = open_source(args.model)
+    tokenizer = source.tokenizer()
     if tokenizer.chat_template and not args.raw:
         prompt = encode_messages(tokenizer, _opening(args.system, args.prompt))
     elif args.system is not None:
@@ -31,11 +33,11 @@ def generate(args: Namespace) -> Result:
         prompt = tokenizer(args.prompt)["input_ids"]
     if not prompt:
         raise ValueError("the prompt is empty")
-    check_context(config, len(prompt) + args.max_new_tokens, "the prompt and --max-new-tokens")
+    check_context(source, len(prompt) + args.max_new_tokens, "the prompt and --max-new-tokens")
     if args.temperature is None and args.top_p is None and args.top_k is None:
         args.temperature = 0.0
     write = None if args.json else terminal.write
-    answer = complete(_ready_model(args), tokenizer, prompt, _decoding(args), write)
+    answer = complete(_ready_model(source, args), tokenizer, prompt, _decoding(args), write)
     if answer.stop == "interrupt":
         if write:
             write("\n")
@@ -46,15 +48,15 @@ def generate(args: Namespace) -> Result:
 
 def chat(args: Namespace) -> Result:
     """Talk with a model: each line of standard input is a turn."""
-    models.load_config(args.model)  # for its short error
-    tokenizer = models.load_tokenizer(args.model)
+    source = open_source(args.model)
+    tokenizer = source.tokenizer()
     if not tokenizer.chat_template:
         raise ValueError(
             f"{args.model} has no chat template: use an instruction-tuned model, or continue a "
             "text with `qsubclass generate`"
         )
     encode_messages(tokenizer, _opening(args.system, "Hello"))  # some refuse a system message
-    conversation = Chat(_ready_model(args), tokenizer, _decoding(args), args.system)
+    conversation = Chat(_ready_model(source, args), tokenizer, _decoding(args), args.system)
     turns = []
     for line in terminal.read_turns():
         answer = conversation.ask(line, None if args.json else terminal.write)
@@ -73,11 +75,11 @@ def _decoding(args: Namespace) -> Decoding:
     return Decoding(max_new_tokens=args.max_new_tokens, **options)
 
 
-def _ready_model(args: Namespace) -> Any:
+def _ready_model(source: Source, args: Namespace) -> Any:
     """Loaded, compiled and seeded."""
     if args.cache_dtype and args.no_compile:
         raise ValueError("--cache-dtype is for the compiled loop: leave out --no-compile")
-    model = models.load_language_model(args.model, pick_device(args.device))
+    model = language_model(source, args.device)
     if not args.no_compile:
         api.compile_(model, cache_dtype=args.cache_dtype and getattr(torch, args.cache_dtype))
         warm_up(model)

@@ -1,3 +1,1 @@
-"""Other runtimes."""
-
-from qsubclass.export import onnx  # noqa: F401
+"""Exported programs, for other runtimes."""

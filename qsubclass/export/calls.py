@@ -11,15 +11,16 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from qsubclass.affine import Affine
+from qsubclass.formats.base import Header, Layer
 from qsubclass.kernels.grouped import grouped_linear
-from qsubclass.layouts import LAYOUTS, Layout, Packed, Scheme
+from qsubclass.layouts import LAYOUTS, Layout, Scheme
 from qsubclass.tensor.storage import Parts
 
 Kind = Literal["linear", "embedding", "experts"]
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class OpCall:
     node: Node
     kind: Kind
     name: str
@@ -32,13 +33,18 @@ class Call:
     n: int
     k: int
 
+    @property
+    def layer(self) -> Layer:
+        kind = "expert" if self.kind == "experts" else self.kind
+        return Layer(self.name, self.name, Header(self.n, self.k, self.scheme), kind)
+
     def unpack(self, parts: Parts | None = None) -> Affine:
         """The weight, or one expert's, on the CPU. Act-order columns stay sorted by group."""
-        packed = Packed(*(parts or self.parts)[:3]).map(Tensor.cpu)
+        packed = (parts or self.parts).packed.map(Tensor.cpu)
         return self.layout.unpack(packed, self.n, self.k, self.scheme)
 
 
-def quantized_calls(program: ExportedProgram) -> Iterator[Call]:
+def quantized_calls(program: ExportedProgram) -> Iterator[OpCall]:
     """For a program that has been through `run_decompositions`."""
     linears = {layout.op: layout for layout in LAYOUTS.values()}
     lookups = {layout.embedding_op: layout for layout in LAYOUTS.values()}
@@ -70,7 +76,7 @@ def quantized_calls(program: ExportedProgram) -> Iterator[Call]:
             parts = Parts(*map_arg((codes, scales, zeros, order, grid), state.evaluate))
             activations: Any = ("int8_static" if grid else "int8") if int8_inputs else None
             scheme = Scheme(bits, group_size, zeros is None, activations)
-            yield Call(node, kind, state.names[0], (x, second), parts, layout(), scheme, n, k)
+            yield OpCall(node, kind, state.names[0], (x, second), parts, layout(), scheme, n, k)
 
 
 class _State:

@@ -1,7 +1,5 @@
 """Rewrites our ops as those that ExecuTorch keeps packed: torchao's, and its own lookups."""
 
-import sys
-import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -15,8 +13,8 @@ from torch.fx import Node
 from qsubclass.affine import Affine, group_width, narrow_scales
 from qsubclass.bits import pack_bytes, pad_to
 from qsubclass.diagnostics import require, warn_once
-from qsubclass.export.calls import Call, quantized_calls
-from qsubclass.kernels.ops import TRACE_HOOKS
+from qsubclass.export.calls import OpCall, quantized_calls
+from qsubclass.runtimes.executorch import ExecuTorch
 
 _LOOKUPS = {2: "embedding_2bit", 4: "embedding_4bit", 8: "embedding_byte"}
 
@@ -44,53 +42,23 @@ def for_executorch(program: ExportedProgram) -> ExportedProgram:
     return program.run_decompositions({})  # which traces through those functions
 
 
-def _refuse_plain_lowering() -> None:
+def refuse_plain_lowering(lower: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """ExecuTorch's own error comes much later, and says only that an out variant is missing."""
-    if "executorch.exir" in sys.modules and any(
-        frame.f_globals.get("__name__", "").startswith("executorch.exir.")
-        for frame, _ in traceback.walk_stack(None)
-    ):
+    programs = (x for x in (*args, *kwargs.values()) if isinstance(x, ExportedProgram))
+    nodes = (node for program in programs for node in program.graph.nodes)
+    if any(getattr(node.target, "namespace", None) == "qsubclass" for node in nodes):
         raise NotImplementedError(
             "ExecuTorch has no kernels for qsubclass's ops: lower "
             "qsubclass.for_executorch(program) in place of the program"
         )
+    return lower(*args, **kwargs)
 
 
-TRACE_HOOKS.append(_refuse_plain_lowering)
-
-
-def _xnnpack_refusal(call: Call) -> str | None:
-    """Why XNNPACK would not compute with exactly this weight, and what it would take."""
-    if call.kind == "experts":
-        return 'it is a stack of experts. Leave it float, with the config {"*.experts*": None}'
-    affine, dtype = call.unpack(), call.node.meta["val"].dtype
-    bits, scales = affine.bits, affine.scales.float()
-    width = group_width(call.k, affine.group_size)
-    if dtype != torch.float32:
-        return f"it computes in {dtype}. Call model.float() before exporting"
-    if bits not in (4, 8):
-        return f"it has {bits} bits. Quantize it to 4 or 8"
-    if bits == 8 and width < call.k:
-        return f"it has 8 bits in groups of {width}. Quantize it with group_size=-1"
-    if bits == 4 and (width % 32 or call.k % width):
-        return (
-            f"it has groups of {width} in rows of {call.k}. Quantize it with a group_size that is "
-            "a multiple of 32 and divides the row, or with int8_weight_only()"
-        )
-    if (affine.zeros != 1 << bits - 1).any():
-        return "it has zero points, which XNNPACK would drop. Quantize it with symmetric=True"
-    if (scales < torch.finfo(torch.float32).tiny).any():
-        return "some of its scales are not positive. Quantize it with signed_scales=False"
-    if bits == 4 and not torch.equal(scales.bfloat16().float(), scales):
-        return "its scales do not fit bfloat16. Quantize the float model with gptq_int4()"
-    if call.scheme.activations == "int8_static":
-        return "it has a static input grid. Quantize it with int8_dynamic()"
-    return None
-
-
-def _linear(call: Call) -> Lowering:
+def _linear(call: OpCall) -> Lowering:
     """Quantize and dequantize around `linear`: the pattern that XNNPACK's partitioner fuses."""
-    if refusal := _xnnpack_refusal(call):
+    runtime, dtype = ExecuTorch(), call.node.meta["val"].dtype
+    refusal = next(runtime.to_layer(call.layer, ""), None)
+    if refusal := refusal or next(runtime.to_values(call.unpack(), dtype), None):
         raise ValueError(
             f"XNNPACK cannot run {call.name!r}: {refusal}. "
             'gptq_auto(target="executorch") chooses only what it runs.'
@@ -118,7 +86,7 @@ def _linear(call: Call) -> Lowering:
     return linear, {"codes": codes, "scales": affine.scales.float(), "zeros": zeros}
 
 
-def _lookup(call: Call) -> Lowering:
+def _lookup(call: OpCall) -> Lowering:
     """ExecuTorch's own kernels compute (q - z) * s, at 2, 4 or 8 bits, for any z and s."""
     affine, dtype = call.unpack(), call.node.meta["val"].dtype
     k = affine.scales.shape[1] * group_width(call.k, affine.group_size)  # in whole groups
@@ -153,7 +121,7 @@ def _signed(values: Tensor, affine: Affine) -> Tensor:
     return (values.short() - (1 << affine.bits - 1)).to(torch.int8)
 
 
-def _add_buffer(program: ExportedProgram, call: Call, suffix: str, tensor: Tensor) -> Node:
+def _add_buffer(program: ExportedProgram, call: OpCall, suffix: str, tensor: Tensor) -> Node:
     """A new input of the graph, unless an earlier call has added the same one."""
     name, specs = f"{call.name}_{suffix}", program.graph_signature.input_specs
     inputs = program.graph.find_nodes(op="placeholder")

@@ -24,15 +24,10 @@ class Blocks(NamedTuple):
     """int64 [K]: where each column lies, if groups had to be padded to whole blocks"""
 
 
-def to_blocks(affine: Affine, name: str) -> Blocks:
+def to_blocks(affine: Affine) -> Blocks:
     """Exactly the same values: a narrow code takes a wider field, and a long group many blocks."""
     k, groups = affine.codes.shape[1], affine.scales.shape[1]
     bits, width = min(b for b in (2, 4, 8) if b >= affine.bits), group_width(k, affine.group_size)
-    if width < 8 and groups > 1:
-        raise ValueError(
-            f"{name!r} has groups of {width}, which onnxruntime's blocks of 16 would more than "
-            "double. Quantize it with a group_size that is a multiple of 16."
-        )
     # The fewest bytes. A block's scale takes 32 bits in onnxruntime's memory.
     size = min(_BLOCK_SIZES, key=lambda size: -(-width // size) * (size * bits + 32))
     if groups > 1 and width % 16 == 0:

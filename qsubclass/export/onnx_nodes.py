@@ -11,7 +11,7 @@ from onnx_ir.tensor_adapters import TorchTensor, from_torch_dtype
 from onnxscript import opset18 as op
 from torch import Tensor
 
-from qsubclass.export.calls import Call
+from qsubclass.export.calls import OpCall
 from qsubclass.export.onnx_blocks import Blocks, to_blocks
 from qsubclass.export.upstream import record_onnx_node
 from qsubclass.tensor.storage import Parts
@@ -26,7 +26,7 @@ class Writer:
         self.initializers: dict[Any, ir.Value] = {}
         self.scales: dict[tuple[ir.Value, torch.dtype], ir.Value] = {}
 
-    def translation(self, call: Call) -> Callable[..., ir.Value]:
+    def translation(self, call: OpCall) -> Callable[..., ir.Value]:
         def translate(x: Any, second: Any = None) -> Any:
             if call.kind == "embedding":
                 return self.embedding(call, x)
@@ -44,8 +44,8 @@ class Writer:
                 value.name += "_"
             model.graph.register_initializer(value)
 
-    def linear(self, call: Call, name: str, parts: Parts, x: ir.Value, bias: Any) -> ir.Value:
-        blocks, dtype = to_blocks(call.unpack(parts), name), call.node.meta["val"].dtype
+    def linear(self, call: OpCall, name: str, parts: Parts, x: ir.Value, bias: Any) -> ir.Value:
+        blocks, dtype = to_blocks(call.unpack(parts)), call.node.meta["val"].dtype
         work = _working_dtype(dtype, blocks) if parts.input_grid is None else torch.float32
         x, bias = (None if t is None else _cast(t, dtype, work) for t in (x, bias))
         if parts.order is not None:
@@ -64,9 +64,9 @@ class Writer:
         y = _blocked_op("MatMulNBits", inputs, blocks, work, K=k, N=call.n, accuracy_level=level)
         return _cast(y, work, dtype)
 
-    def embedding(self, call: Call, indices: ir.Value) -> ir.Value:
+    def embedding(self, call: OpCall, indices: ir.Value) -> ir.Value:
         name, dtype = call.name, call.node.meta["val"].dtype
-        blocks = to_blocks(call.unpack(), name)
+        blocks = to_blocks(call.unpack())
         work = _working_dtype(dtype, blocks)
         codes = self.constant(f"{name}.codes", blocks.codes.flatten(1))
         inputs = [codes, indices, *self.grids(name, blocks, work)]
@@ -78,7 +78,7 @@ class Writer:
             rows = op.Slice(rows, [0], [call.k], [-1])
         return _cast(rows, work, dtype)
 
-    def experts(self, call: Call, x: ir.Value, ends: ir.Value) -> ir.Value:
+    def experts(self, call: OpCall, x: ir.Value, ends: ir.Value) -> ir.Value:
         """Each expert multiplies only its own rows. Rows past the last end give zeros."""
         ends = op.Cast(ends, to=ir.DataType.INT64)
         end, products = op.Constant(value_ints=[0]), []

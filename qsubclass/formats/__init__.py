@@ -1,26 +1,49 @@
-"""One file a checkpoint format: its tensors and config, to and from `Affine`."""
+"""One file a format: its tensors and config, to and from `Affine`."""
+
+from collections.abc import Sequence
 
 from qsubclass.formats import auto_round
 from qsubclass.formats.awq import Awq
-from qsubclass.formats.base import Format
+from qsubclass.formats.base import FolderFormat, Format, Layer, describe_scheme
 from qsubclass.formats.compressed_tensors import CompressedTensors
+from qsubclass.formats.gguf.blocks import Gguf
 from qsubclass.formats.gptq import GptqV1, GptqV2
 from qsubclass.formats.marlin import Marlin
 from qsubclass.formats.settings import Settings
 
 FORMATS: dict[str, type[Format]] = {
-    cls.name: cls for cls in (CompressedTensors, GptqV1, GptqV2, Awq, Marlin)
+    cls.name: cls for cls in (CompressedTensors, GptqV1, GptqV2, Awq, Marlin, Gguf)
 }
+DEFAULT = CompressedTensors.name
 
 
-def reader_for(settings: Settings) -> Format:
+def format_named(name: str) -> type[Format]:
+    if str(name).lower() not in FORMATS:
+        raise ValueError(f"format must be one of {', '.join(map(repr, FORMATS))}, not {name!r}")
+    return FORMATS[name.lower()]
+
+
+def _in_folders() -> dict[str, type[FolderFormat]]:
+    return {name: cls for name, cls in FORMATS.items() if issubclass(cls, FolderFormat)}
+
+
+def format_of(settings: Settings, guess_zeros: bool = False) -> FolderFormat:
     """The format that a quantization config describes."""
     if settings.method in auto_round.METHODS:
         settings = auto_round.translate(settings)
-    methods = ("compressed-tensors", "compressed_tensors", "gptq", "awq", "marlin")
-    name = settings.choice("quant_method", methods, settings.method).replace("_", "-")
-    if name == "gptq":
-        usual = "marlin" if settings.flag("is_marlin_format", False) else "gptq"
-        key = "format" if settings.get("format") else "checkpoint_format"
-        name = settings.choice(key, ("gptq", "gptq_v2", "marlin"), usual)
-    return FORMATS[name](settings)
+    by_method = {method: cls for cls in _in_folders().values() for method in cls.methods}
+    family = by_method[settings.choice("quant_method", by_method, settings.method)]
+    return _in_folders()[family.variant(settings)](settings, guess_zeros)
+
+
+def check_holds(format: type[Format], layers: Sequence[Layer]) -> None:
+    """Raise, with the formats that would do, unless this one holds all these layers exactly."""
+    for layer in layers:
+        if refusal := format.refusal(layer, layers):
+            header, others = layer.header, _in_folders().values()
+            able = [cls.name for cls in others if not any(cls.refusal(x, layers) for x in layers)]
+            raise ValueError(
+                f"cannot save {layer.name!r} ([{header.n}, {header.k}], "
+                f"{describe_scheme(header.scheme)}): format {format.name!r} {refusal}. Formats "
+                f"that can hold this model: {', '.join(able)}."
+            )

@@ -3,28 +3,38 @@
 qweight: int32 [K, N/8]. qzeros: int32 [G, N/8], the true zero points. scales: float16 [G, N].
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from qsubclass.affine import group_count
 from qsubclass.bits import pack_bits
-from qsubclass.formats import vllm
-from qsubclass.formats.base import Format, Header, Layer, Matrix, Stored, fp16_scales
+from qsubclass.formats import joined
+from qsubclass.formats.base import (
+    FolderFormat,
+    Header,
+    Layer,
+    Matrix,
+    Slot,
+    Stored,
+    fp16_scales,
+    halves,
+    words,
+)
 from qsubclass.formats.settings import Settings
 from qsubclass.layouts import Scheme
-from qsubclass.storage.reading import FLOATS, WORDS
+from qsubclass.storage.reading import WORDS
 
 
-class Awq(Format):
+class Awq(FolderFormat):
     name = "awq"
+    methods = ("awq",)
+    scales_activations = True
     markers = ("qweight", "qzeros")
     parts = (*markers, "scales")
 
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
+    def configure(self, settings: Settings) -> None:
         if str(settings.get("backend")).lower() == "llm-awq":
             raise settings.error("backend 'llm-awq' is not supported; only AWQ GEMM is")
         for key in ("version", "format", "checkpoint_format"):
@@ -32,12 +42,15 @@ class Awq(Format):
         self._scheme = Scheme(settings.choice("bits", (4,), 4), settings.group_size() or 128, False)
 
     def describe(self, stored: Stored) -> Header:
-        k, words = stored.size("qweight", WORDS)
-        header = Header(8 * words, k, self._scheme)
-        groups = group_count(k, self._scheme.group_size)
-        stored.expect(header, "scales", FLOATS, groups, header.n)
-        stored.expect(header, "qzeros", WORDS, groups, words)
-        return header
+        k, width = stored.size("qweight", WORDS)
+        header = Header(8 * width, k, self._scheme)
+        return stored.expect_all(header, self.tensors(header))
+
+    @classmethod
+    def tensors(cls, header: Header) -> dict[str, Slot]:
+        n, k, groups = header.n, header.k, header.groups
+        codes, zeros = words(k, n // 8), words(groups, n // 8)
+        return {"qweight": codes, "scales": halves(groups, n), "qzeros": zeros}
 
     def decode(self, stored: Stored, header: Header) -> Matrix:
         codes, zeros = _unpack(stored.read("qweight")), _unpack(stored.read("qzeros"))
@@ -59,11 +72,6 @@ class Awq(Format):
         return "has no place for act-order" if act_order else None
 
     @classmethod
-    def cautions(cls, layer: Layer, layers: Sequence[Layer]) -> Iterator[str]:
-        if layer.kind in ("head", "embedding", "conv1d"):
-            yield "AutoAWQ and GPTQModel take only the nn.Linear layers inside a model's blocks"
-
-    @classmethod
     def encode(cls, matrix: Matrix, dtype: torch.dtype) -> dict[str, Tensor]:
         affine = matrix.affine
         codes, zeros = _pack(affine.codes), _pack(affine.zeros)
@@ -79,7 +87,7 @@ class Awq(Format):
             "bits": 4,
             "group_size": next(iter(encoded)).header.scheme.group_size,
             "zero_point": True,
-            "modules_to_not_convert": vllm.with_joined_names(float_modules, encoded) or None,
+            "modules_to_not_convert": joined.with_joined_names(float_modules, encoded) or None,
             **({"lm_head": True} if any(layer.kind == "head" for layer in encoded) else {}),
         }
 
@@ -90,10 +98,10 @@ def _pack(values: Tensor) -> Tensor:
     return pack_bits(slots.t(), 4)
 
 
-def _unpack(words: Tensor) -> Tensor:
+def _unpack(packed: Tensor) -> Tensor:
     """int32 [C, N/8] to uint8 [N, C]. Transposing words is cheaper than transposing values."""
-    columns = words.t().contiguous()
-    values = words.new_empty((len(columns), 8, len(words)), dtype=torch.uint8)
+    columns = packed.t().contiguous()
+    values = packed.new_empty((len(columns), 8, len(packed)), dtype=torch.uint8)
     for slot, row in enumerate((0, 2, 4, 6, 1, 3, 5, 7)):
         values[:, row] = columns >> 4 * slot
     return values.bitwise_and_(15).flatten(0, 1)

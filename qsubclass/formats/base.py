@@ -1,19 +1,19 @@
-"""What a checkpoint format is: a module's tensors and a config, to and from `Affine`."""
+"""What a format is: the matrices that it holds, and their tensors, to and from `Affine`."""
 
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-from qsubclass.affine import Affine, consecutive_groups
+from qsubclass.affine import Affine, consecutive_groups, group_count
 from qsubclass.formats.settings import Settings
 from qsubclass.layouts.base import Activations, Scheme
-from qsubclass.storage.reading import CheckpointError, Entry, TensorFiles
+from qsubclass.storage.reading import FLOATS, CheckpointError, Entry, TensorFiles
 
 
 class Matrix(NamedTuple):
@@ -24,6 +24,26 @@ class Matrix(NamedTuple):
     input_grid: Tensor | None = None
 
 
+class Slot(NamedTuple):
+    """What a file's header says of one of a matrix's tensors."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def words(*shape: int) -> Slot:
+    return Slot(torch.int32, shape)
+
+
+def halves(*shape: int) -> Slot:
+    """Scales, which take 16 bits wherever that is exact."""
+    return Slot(torch.float16, shape)
+
+
 class Header(NamedTuple):
     """What is known of a matrix without its values."""
 
@@ -31,6 +51,10 @@ class Header(NamedTuple):
     k: int
     scheme: Scheme
     act_order: bool = False
+
+    @property
+    def groups(self) -> int:
+        return group_count(self.k, self.scheme.group_size)
 
 
 @dataclass(frozen=True)
@@ -61,9 +85,15 @@ class Stored:
         return shape[0], shape[1]
 
     def expect(self, header: Header, part: str, dtypes: Sequence[torch.dtype], *shape: int) -> None:
-        n, k, (bits, group_size, *_), _ = header
-        reason = f"a [{n}, {k}] weight with bits={bits} and group_size={group_size}"
+        grid = f"bits={header.scheme.bits} and group_size={header.scheme.group_size}"
+        reason = f"a [{header.n}, {header.k}] weight with {grid}"
         self.files.entry(self.key(part), dtypes, shape, reason)
+
+    def expect_all(self, header: Header, slots: Mapping[str, Slot], *batch: int) -> Header:
+        """Raise unless these tensors are there. Scales may be of any float dtype."""
+        for part, (dtype, shape) in slots.items():
+            self.expect(header, part, FLOATS if dtype == torch.float16 else [dtype], *batch, *shape)
+        return header
 
     def read(self, part: str) -> Tensor:
         tensor = self.files.read(self.key(part))
@@ -110,31 +140,20 @@ class Layer(NamedTuple):
 
 
 class Format(ABC):
-    """An instance reads the checkpoint that its config describes. The class methods write one."""
+    """Which matrices it holds, and as which tensors."""
 
     name: ClassVar[str]
-    markers: ClassVar[tuple[str, ...]]
-    """Tensors that only a quantized module has."""
-    parts: ClassVar[tuple[str, ...]]
-    """Every tensor that belongs to a quantized weight."""
-    side_config: ClassVar[str | None] = None
-    """A file that repeats the quantization config."""
+    container: ClassVar[str]
+    """The kind of file or folder that its tensors go in"""
+    sets_the_budget: ClassVar[bool] = False
+    """Whether `gptq_auto` counts weights as it stores them, and not as they lie in memory"""
+    vector_dtype: ClassVar[torch.dtype | None] = None
+    """What it stores vectors and routers as, if not as the model has them"""
 
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-
-    def modules(self, files: TensorFiles) -> list[str]:
-        """The quantized modules. Tensors say which they are, and the config how to read them."""
-        split = (key.rpartition(".") for key in files.entries)
-        return sorted({module for module, _, part in split if part in self.markers})
-
+    @classmethod
     @abstractmethod
-    def describe(self, stored: Stored) -> Header:
-        """Check every dtype and shape against the config, without reading the weight."""
-
-    @abstractmethod
-    def decode(self, stored: Stored, header: Header) -> Matrix:
-        """Read a module that `describe` has passed."""
+    def tensors(cls, header: Header) -> dict[str, Slot]:
+        """What a matrix is stored as. Every size is a sum of these."""
 
     @classmethod
     def scheme_refusal(cls, scheme: Scheme) -> str | None:
@@ -150,13 +169,48 @@ class Format(ABC):
     def shape_refusal(cls, layer: Layer, layers: Sequence[Layer]) -> str | None:
         return None
 
-    @classmethod
-    def cautions(cls, layer: Layer, layers: Sequence[Layer]) -> Iterator[str]:
-        """Why the format's own libraries will refuse a layer that it can hold.
 
-        vLLM's limits are in `formats/vllm.py`, and transformers' in `hf/transformers_reader.py`.
-        """
-        yield from ()
+class FolderFormat(Format):
+    """An instance reads the checkpoint that its config describes. The class methods write one."""
+
+    container = "folder"
+    methods: ClassVar[tuple[str, ...]] = ()
+    """The values of `quant_method` that stand for it"""
+    markers: ClassVar[tuple[str, ...]]
+    """Tensors that only a quantized module has."""
+    parts: ClassVar[tuple[str, ...]]
+    """Every tensor that belongs to a quantized weight."""
+    side_config: ClassVar[str | None] = None
+    """A file that repeats the quantization config."""
+    scales_activations: ClassVar[bool] = False
+    """Whether an activation function may have `scales` of its own."""
+
+    def __init__(self, settings: Settings, guess_zeros: bool = False) -> None:
+        """With `guess_zeros`, zero points that the file has lost get a warning, not an error."""
+        self.settings, self.guess_zeros = settings, guess_zeros
+        self.configure(settings)
+
+    @classmethod
+    def variant(cls, settings: Settings) -> str:
+        """The name of the format that a config with one of `methods` describes."""
+        return cls.name
+
+    @abstractmethod
+    def configure(self, settings: Settings) -> None:
+        """Read the config, and raise for what is not supported."""
+
+    def modules(self, files: TensorFiles) -> list[str]:
+        """The quantized modules. Tensors say which they are, and the config how to read them."""
+        split = (key.rpartition(".") for key in files.entries)
+        return sorted({module for module, _, part in split if part in self.markers})
+
+    @abstractmethod
+    def describe(self, stored: Stored) -> Header:
+        """Check every dtype and shape against the config, without reading the weight."""
+
+    @abstractmethod
+    def decode(self, stored: Stored, header: Header) -> Matrix:
+        """Read a module that `describe` has passed."""
 
     @classmethod
     @abstractmethod

@@ -12,9 +12,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qsubclass.affine import group_count
 from qsubclass.bits import pack_bits, unpack_bits, word_count
-from qsubclass.formats.base import Format, Header, Layer, Matrix, Stored
+from qsubclass.formats.base import (
+    FolderFormat,
+    Header,
+    Layer,
+    Matrix,
+    Slot,
+    Stored,
+    halves,
+    words,
+)
 from qsubclass.formats.config_groups import Group, is_w8a8, write_group
 from qsubclass.formats.settings import Settings
 from qsubclass.layouts.base import Scheme
@@ -24,13 +32,13 @@ _INT8 = (torch.int8,)
 _UNSUPPORTED = ("kv_cache_scheme", "transform_config", "sparsity_config", "moe_sparsity_config")
 
 
-class CompressedTensors(Format):
+class CompressedTensors(FolderFormat):
     name = "compressed-tensors"
+    methods = ("compressed-tensors", "compressed_tensors")
     markers = ("weight_packed", "weight_scale", "weight_shape", "weight_zero_point")
     parts = (*markers, "weight", "weight_g_idx", "input_scale", "input_zero_point")
 
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
+    def configure(self, settings: Settings) -> None:
         for key in _UNSUPPORTED:
             section = settings.section(key)
             # Sparse weights that are stored dense are just weights.
@@ -74,15 +82,14 @@ class CompressedTensors(Format):
             header = _packed_header(stored, scheme)
         else:
             header = Header(*stored.size("weight", _INT8), scheme, "weight_g_idx" in stored)
-        n, k = header.n, header.k
-        groups = group_count(k, scheme.group_size)
+        n, k, groups = header.n, header.k, header.groups
         _expect_grid(stored, header, "weight_scale", FLOATS, group.per_tensor)
         if "weight_zero_point" in stored or not scheme.symmetric:
             if stored.entry("weight_zero_point").dtype in _INT8:
                 _expect_grid(stored, header, "weight_zero_point", _INT8, group.per_tensor)
             else:
-                words = _stream_words(n, scheme.bits, stored.size("weight_zero_point", WORDS)[0])
-                stored.expect(header, "weight_zero_point", WORDS, words, groups)
+                height = _stream_words(n, scheme.bits, stored.size("weight_zero_point", WORDS)[0])
+                stored.expect(header, "weight_zero_point", WORDS, height, groups)
         if "weight_g_idx" in stored or (group.shuffled and groups > 1):
             stored.expect(header, "weight_g_idx", INDICES, k)
         if scheme.activations == "int8_static":
@@ -95,7 +102,7 @@ class CompressedTensors(Format):
 
     def decode(self, stored: Stored, header: Header) -> Matrix:
         n, k, scheme, _ = header
-        shape = (n, group_count(k, scheme.group_size))
+        shape = (n, header.groups)
 
         def per_row(grid: Tensor) -> Tensor:
             return grid.reshape(1, 1).repeat(shape) if grid.numel() == 1 else grid.reshape(shape)
@@ -113,6 +120,25 @@ class CompressedTensors(Format):
         affine = stored.affine(scheme, codes, scales, zeros, "weight_g_idx")
         grid = _input_grid(stored) if scheme.activations == "int8_static" else None
         return Matrix(affine, scheme.activations, grid)
+
+    @classmethod
+    def tensors(cls, header: Header) -> dict[str, Slot]:
+        n, k, scheme, groups = header.n, header.k, header.scheme, header.groups
+        if is_w8a8(scheme):
+            slots, zeros = {"weight": Slot(torch.int8, (n, k))}, Slot(torch.int8, (n, groups))
+        else:
+            slots = {"weight_packed": words(n, word_count(k, scheme.bits))}
+            slots["weight_shape"] = Slot(torch.int64, (2,))
+            zeros = words(word_count(n, scheme.bits), groups)
+        slots["weight_scale"] = halves(n, groups)
+        if not scheme.symmetric:
+            slots["weight_zero_point"] = zeros
+        if header.act_order:
+            slots["weight_g_idx"] = words(k)
+        if scheme.activations == "int8_static":
+            slots["input_scale"] = Slot(torch.float32, (1,))
+            slots["input_zero_point"] = Slot(torch.int8, (1,))
+        return slots
 
     @classmethod
     def encode(cls, matrix: Matrix, dtype: torch.dtype) -> dict[str, Tensor]:
@@ -168,13 +194,13 @@ class CompressedTensors(Format):
 
 
 def _packed_header(stored: Stored, scheme: Scheme) -> Header:
-    _, words = stored.size("weight_packed", WORDS)
+    _, width = stored.size("weight_packed", WORDS)
     stored.files.entry(stored.key("weight_shape"), INDICES, (2,), "a matrix")
     n, k = stored.read("weight_shape").tolist()
     if min(n, k) < 1:
         raise stored.error("weight_shape", f"must be positive, not {[n, k]}")
     header = Header(n, k, scheme, "weight_g_idx" in stored)
-    stored.expect(header, "weight_packed", WORDS, n, _stream_words(k, scheme.bits, words))
+    stored.expect(header, "weight_packed", WORDS, n, _stream_words(k, scheme.bits, width))
     return header
 
 
@@ -182,7 +208,7 @@ def _expect_grid(
     stored: Stored, header: Header, part: str, dtypes: tuple[torch.dtype, ...], single: bool
 ) -> None:
     """One value, or one for each row and group. Old writers leave out axes of length 1."""
-    shape = (1,) if single else (header.n, group_count(header.k, header.scheme.group_size))
+    shape = (1,) if single else (header.n, header.groups)
     found = stored.entry(part).shape
     alike = math.prod(found) == math.prod(shape) and (single or found == shape[:1])
     stored.expect(header, part, dtypes, *(found if alike else shape))
@@ -193,10 +219,10 @@ def _stream_words(count: int, bits: int, found: int) -> int:
     return found if found == -(-count // (32 // bits)) else word_count(count, bits)
 
 
-def _unpack(words: Tensor, bits: int, count: int) -> Tensor:
-    if words.shape[-1] == word_count(count, bits):
-        return unpack_bits(words, bits, count)
-    return unpack_bits(words[..., None], bits, 32 // bits).flatten(1)[:, :count]
+def _unpack(packed: Tensor, bits: int, count: int) -> Tensor:
+    if packed.shape[-1] == word_count(count, bits):
+        return unpack_bits(packed, bits, count)
+    return unpack_bits(packed[..., None], bits, 32 // bits).flatten(1)[:, :count]
 
 
 def _unsigned(stored: Stored, part: str, bits: int) -> Tensor:

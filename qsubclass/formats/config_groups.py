@@ -75,7 +75,7 @@ def _activations(group: Settings, group_size: int) -> Activations:
 
 def is_w8a8(scheme: Scheme) -> bool:
     """Whether the scheme is written as int-quantized rather than pack-quantized."""
-    return scheme.activations is not None and scheme[:2] == (8, -1)
+    return scheme.activations is not None and (scheme.bits, scheme.group_size) == (8, -1)
 
 
 def write_group(

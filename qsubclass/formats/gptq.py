@@ -6,23 +6,25 @@ a stream, holding z in version 2 and z - 1 in version 1. scales: float16 [G, N].
 
 import re
 import warnings
-from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from qsubclass.affine import consecutive_groups, group_count
+from qsubclass.affine import consecutive_groups
 from qsubclass.bits import pack_bits, unpack_bits, word_count
-from qsubclass.formats import vllm
+from qsubclass.formats import joined
 from qsubclass.formats.base import (
-    Format,
+    FolderFormat,
     Header,
     Layer,
     Matrix,
+    Slot,
     Stored,
     commonest_scheme,
     fp16_scales,
+    halves,
+    words,
 )
 from qsubclass.formats.settings import Settings
 from qsubclass.layouts import Scheme
@@ -32,14 +34,13 @@ _BITS = (2, 3, 4, 8)
 """GPTQModel keeps 5 to 7 bits for another layout, `gptq_p`."""
 
 
-class GptqV2(Format):
+class GptqV2(FolderFormat):
     name = "gptq_v2"
     markers: ClassVar[tuple[str, ...]] = ("qweight", "qzeros", "g_idx")
     parts = (*markers, "scales")
     side_config = "quantize_config.json"
 
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
+    def configure(self, settings: Settings) -> None:
         settings.choice("pack_dtype", ("int32", "torch.int32"), "int32")
         for key in ("rotation", "adapter"):
             if settings.get(key):
@@ -72,22 +73,29 @@ class GptqV2(Format):
         return Scheme(settings.choice("bits", _BITS), group_size, symmetric)
 
     def describe(self, stored: Stored) -> Header:
-        words, n = stored.size("qweight", WORDS)
+        height, n = stored.size("qweight", WORDS)
         scheme = self.scheme(stored, stored.size("scales", FLOATS)[0])
-        settings, k = self.settings_for(stored), words * 32 // scheme.bits
+        settings, k = self.settings_for(stored), height * 32 // scheme.bits
         act_order = settings.flag("desc_act", False) and not settings.flag("static_groups", False)
         if "g_idx" in stored and len(stored.entry("g_idx").shape) == 1:
             k = stored.entry("g_idx").shape[0] or k  # exact, where the last word is not full
         header = Header(n, k, scheme, act_order)
-        groups = group_count(k, scheme.group_size)
-        stored.expect(header, "qweight", WORDS, word_count(k, scheme.bits), n)
-        stored.expect(header, "scales", FLOATS, groups, n)
-        stored.expect(header, "qzeros", WORDS, groups, word_count(n, scheme.bits))
+        stored.expect_all(header, {p: s for p, s in self.tensors(header).items() if p != "g_idx"})
         if "g_idx" in stored:
             stored.expect(header, "g_idx", INDICES, k)
-        elif act_order and groups > 1:
+        elif act_order and header.groups > 1:
             raise stored.error("g_idx", "is missing, and desc_act=true means groups are shuffled")
         return header
+
+    @classmethod
+    def tensors(cls, header: Header) -> dict[str, Slot]:
+        n, k, bits = header.n, header.k, header.scheme.bits
+        return {
+            "qweight": words(word_count(k, bits), n),
+            "scales": halves(header.groups, n),
+            "qzeros": words(header.groups, word_count(n, bits)),
+            "g_idx": words(k),
+        }
 
     def decode(self, stored: Stored, header: Header) -> Matrix:
         n, k, scheme, _ = header
@@ -119,14 +127,6 @@ class GptqV2(Format):
         return "has no place for int8 activations" if scheme.activations else None
 
     @classmethod
-    def cautions(cls, layer: Layer, layers: Sequence[Layer]) -> Iterator[str]:
-        n, k, *_ = layer.header
-        if n % 32 or k % 32:
-            yield "AutoGPTQ and GPTQModel need input and output widths that are multiples of 32"
-        if layer.kind == "embedding":
-            yield "GPTQModel does not read a quantized embedding or tied head: leave it float"
-
-    @classmethod
     def encode(cls, matrix: Matrix, dtype: torch.dtype) -> dict[str, Tensor]:
         affine, g_idx = matrix.affine, matrix.affine.g_idx
         if g_idx is None:
@@ -148,11 +148,11 @@ class GptqV2(Format):
         usual = commonest_scheme(list(encoded))
         # Readers expect every linear layer inside a numbered block to be quantized, and no other.
         # vLLM matches the rules against the names of its joined layers, and GPTQModel against ours.
-        floats = vllm.with_joined_names(float_modules, encoded)
+        floats = joined.with_joined_names(float_modules, encoded)
         skipped = (name for name in floats if re.search(r"(^|\.)\d+\.", name))
         dynamic: dict[str, Any] = {f"-:{re.escape(name)}$": {} for name in skipped}
         schemes = {layer.name: layer.header.scheme for layer in encoded}
-        for names, parts in vllm.joined_layers(encoded).items():
+        for names, parts in joined.joined_layers(encoded).items():
             # Where they differ, an asymmetric rule makes vLLM refuse rather than drop zero points.
             scheme = min((part.header.scheme for part in parts), key=lambda one: one.symmetric)
             for name in names:
@@ -177,12 +177,17 @@ class GptqV1(GptqV2):
 
     name = "gptq"
     _mislabelled_by = 1
-    guess_zeros = False
-    """Read ambiguous zero points as 0 and warn, rather than raise."""
+    methods = ("gptq",)
+
+    @classmethod
+    def variant(cls, settings: Settings) -> str:
+        usual = "marlin" if settings.flag("is_marlin_format", False) else "gptq"
+        key = "format" if settings.get("format") else "checkpoint_format"
+        return settings.choice(key, ("gptq", "gptq_v2", "marlin"), usual)
 
     def read_zeros(self, stored: Stored, bits: int, n: int) -> Tensor:
-        words, top = stored.read("qzeros"), (1 << bits) - 1
-        values = unpack_bits(words, bits, n)
+        packed, top = stored.read("qzeros"), (1 << bits) - 1
+        values = unpack_bits(packed, bits, n)
         suspect = values == top
         if not suspect.any():
             return values + 1
@@ -191,7 +196,7 @@ class GptqV1(GptqV2):
             if bits == 3:
                 return (values + 1) & top
             # It takes one from every slot by one subtraction on the word, so z = 0 borrows.
-            return unpack_bits((words.long() + 0xFFFFFFFF // top).int(), bits, n)
+            return unpack_bits((packed.long() + 0xFFFFFFFF // top).int(), bits, n)
         if bits != 3:  # a word's last slot has no neighbour to spoil
             suspect[:, 32 // bits - 1 :: 32 // bits] = False
         if suspect.any():
@@ -215,12 +220,3 @@ class GptqV1(GptqV2):
                 "cannot store a zero point of 0 so that its readers agree, as 'gptq_v2' can"
             )
         return zeros - 1
-
-    @classmethod
-    def cautions(cls, layer: Layer, layers: Sequence[Layer]) -> Iterator[str]:
-        yield from super().cautions(layer, layers)
-        if not layer.header.scheme.symmetric:
-            yield (
-                "GPTQModel refuses asymmetric 'gptq' files that it did not write, and a zero point "
-                "of 0 cannot be saved in one; 'gptq_v2' has neither limit"
-            )

@@ -3,14 +3,22 @@
 B: int32 [K/16, 2N]. s: float16 [G, N]. The config is GPTQ's.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from qsubclass.affine import group_count
-from qsubclass.formats.base import Header, Layer, Matrix, Stored, fp16_scales
+from qsubclass.formats.base import (
+    Header,
+    Layer,
+    Matrix,
+    Slot,
+    Stored,
+    fp16_scales,
+    halves,
+    words,
+)
 from qsubclass.formats.gptq import GptqV2
 from qsubclass.layouts import Packed, Scheme
 from qsubclass.layouts.marlin import MarlinLayout
@@ -19,6 +27,7 @@ from qsubclass.storage.reading import FLOATS, WORDS
 
 class Marlin(GptqV2):
     name = "marlin"
+    methods = ("marlin",)
     # GPTQ's tensors mark a module too, so that a mislabelled file is reported as lacking B.
     markers = ("B", "qweight")
     parts = ("B", "s", "workspace")
@@ -29,9 +38,11 @@ class Marlin(GptqV2):
         header = Header(n, 16 * tiles, self.scheme(stored, groups))
         if refusal := self.refusal(Layer(stored.name, stored.name, header), []):
             raise stored.error("B", f"holds {header.scheme} of [{n}, {header.k}]; Marlin {refusal}")
-        stored.expect(header, "B", WORDS, tiles, 2 * n)
-        stored.expect(header, "s", FLOATS, group_count(header.k, header.scheme.group_size), n)
-        return header
+        return stored.expect_all(header, self.tensors(header))
+
+    @classmethod
+    def tensors(cls, header: Header) -> dict[str, Slot]:
+        return {"B": words(header.k // 16, 2 * header.n), "s": halves(header.groups, header.n)}
 
     def decode(self, stored: Stored, header: Header) -> Matrix:
         packed = Packed(stored.read("B"), stored.read("s"), None)
@@ -49,11 +60,6 @@ class Marlin(GptqV2):
         if k % 128 or n % 256:
             return "needs an input width divisible by 128 and an output width divisible by 256"
         return "has no place for act-order" if act_order else None
-
-    @classmethod
-    def cautions(cls, layer: Layer, layers: Sequence[Layer]) -> Iterator[str]:
-        if layer.kind == "embedding":
-            yield "no other Marlin reader takes a quantized embedding or tied head"
 
     @classmethod
     def encode(cls, matrix: Matrix, dtype: torch.dtype) -> dict[str, Tensor]:

@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from qsubclass.affine import BITS, FLOAT_DTYPES, Affine, group_count
+from qsubclass.affine import BITS, FLOAT_DTYPES, Affine
 from qsubclass.bits import pack_bits, unpack_bits, word_count
 from qsubclass.diagnostics import listed
-from qsubclass.formats.base import Header, Matrix, Stored
+from qsubclass.formats.base import Format, Header, Matrix, Slot, Stored, halves, words
 from qsubclass.formats.packing import Placement, build, each_matrix, matrix_of
 from qsubclass.formats.settings import Settings
 from qsubclass.layouts import Scheme
-from qsubclass.storage.reading import FLOATS, WORDS, CheckpointError, TensorFiles, is_count
+from qsubclass.storage.reading import CheckpointError, TensorFiles, is_count
 from qsubclass.tensor import AffineQuantizedTensor
 from qsubclass.tensor.modules import tied_names
 
@@ -29,6 +29,22 @@ KEY, VERSION = "qsubclass", 1
 PARTS = ("scales", "zeros", "g_idx", "input_grid")
 
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOAT_DTYPES}
+
+
+class Native(Format):
+    name, container = KEY, "file"
+
+    @classmethod
+    def tensors(cls, header: Header) -> dict[str, Slot]:
+        n, k, scheme = header.n, header.k, header.scheme
+        slots = {"": words(n, word_count(k, scheme.bits)), "scales": halves(n, header.groups)}
+        if not scheme.symmetric:
+            slots["zeros"] = Slot(torch.uint8, (n, header.groups))
+        if header.act_order:
+            slots["g_idx"] = words(k)
+        if scheme.activations == "int8_static":
+            slots["input_grid"] = Slot(torch.float32, (2,))
+        return slots
 
 
 def encode(
@@ -80,7 +96,7 @@ class SavedWeight(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        n, k = self.header[:2]
+        n, k = self.header.n, self.header.k
         return (*self.batch, k, n) if self.transposed else (*self.batch, n, k)
 
 
@@ -121,23 +137,15 @@ class SavedModule:
             fields.choice("symmetric", (True, False)),
             fields.choice("activations", (None, "int8", "int8_static")),
         )
-        stored, groups = _StoredWeight(self.files, name), group_count(k, scheme.group_size)
         header = Header(n, k, scheme, fields.choice("act_order", (True, False)))
-        stored.expect(header, "", WORDS, *batch, n, word_count(k, scheme.bits))
-        stored.expect(header, "scales", FLOATS, *batch, n, groups)
-        if not scheme.symmetric or "zeros" in stored:
-            stored.expect(header, "zeros", (torch.uint8,), *batch, n, groups)
-        if header.act_order or "g_idx" in stored:
-            stored.expect(header, "g_idx", WORDS, *batch, k)
-        if scheme.activations == "int8_static" or "input_grid" in stored:
-            stored.expect(header, "input_grid", (torch.float32,), *batch, 2)
+        _StoredWeight(self.files, name).expect_all(header, Native.tensors(header), *batch)
         dtype = _DTYPES[fields.choice("dtype", _DTYPES)]
         return SavedWeight(header, batch, fields.choice("transposed", (True, False)), dtype)
 
     def keys_of(self, name: str) -> list[str]:
         """The stored tensors that make up a quantized weight."""
-        stored = _StoredWeight(self.files, name)
-        return [stored.key(part) for part in ("", *PARTS) if part in stored]
+        parts = Native.tensors(self.weights[name].header)
+        return list(map(_StoredWeight(self.files, name).key, parts))
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape of everything in the saved state dict."""
@@ -147,14 +155,14 @@ class SavedModule:
         return shapes | {name: shapes[to] for name, to in self.aliases.items() if to in shapes}
 
     def read_weight(self, name: str, place: Placement) -> AffineQuantizedTensor:
-        (_, k, scheme, _), batch, transposed, _ = self.weights[name]
-        stored = _StoredWeight(self.files, name, place.device)
-        parts = [stored.read(part) if part in stored else None for part in ("", *PARTS)]
+        header, batch, transposed, _ = self.weights[name]
+        stored, scheme = _StoredWeight(self.files, name, place.device), header.scheme
+        tensors = {part: stored.read(part) for part in Native.tensors(header)}
         matrices = []
         for index in range(batch[0]) if batch else [...]:
-            words, scales, zeros, g_idx, grid = (None if t is None else t[index] for t in parts)
-            assert words is not None and scales is not None
-            codes = unpack_bits(words, scheme.bits, k)
+            one = {part: tensor[index] for part, tensor in tensors.items()}
+            codes, scales = unpack_bits(one[""], scheme.bits, header.k), one["scales"]
+            zeros, g_idx, grid = one.get("zeros"), one.get("g_idx"), one.get("input_grid")
             try:
                 affine = Affine.checked(codes, scales, zeros, g_idx, scheme.bits, scheme.group_size)
                 if grid is not None and grid[0] <= 0:

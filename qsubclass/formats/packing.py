@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from qsubclass.affine import consecutive_groups
-from qsubclass.formats.base import Matrix
+from qsubclass.formats.base import Header, Matrix
 from qsubclass.layouts import Layout, Scheme
 from qsubclass.tensor import AffineQuantizedTensor
 
@@ -15,6 +15,11 @@ from qsubclass.tensor import AffineQuantizedTensor
 def each_matrix(weight: AffineQuantizedTensor) -> Sequence[Any]:
     """The weight itself, or its experts."""
     return weight.unbind() if weight.spec.stacked else [weight]
+
+
+def header_of(weight: AffineQuantizedTensor) -> Header:
+    spec = weight.spec
+    return Header(spec.n, spec.k, spec.scheme, weight.parts.order is not None)
 
 
 def matrix_of(weight: AffineQuantizedTensor) -> Matrix:

@@ -1,1 +1,1 @@
-"""All that knows transformers. Only `quantizer` imports it before it is needed."""
+"""The names under which parts of a model were pickled."""

@@ -1,1 +1,1 @@
-"""Bridges to other libraries, each imported only when used."""
+"""Bridges to other libraries. `hooks` lists every patch, and `callers` every look at the stack."""

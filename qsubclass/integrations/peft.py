@@ -5,44 +5,28 @@ it can merge into a float model can be merged here, and the old weights are neve
 """
 
 import copy
-import inspect
-import traceback
 import warnings
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from qsubclass.diagnostics import FallbackWarning, listed, require
+from qsubclass.integrations.callers import PEFT
 from qsubclass.pipeline.merge import MergedWeight, MergeReport, float_copy, store
 from qsubclass.tensor import AffineQuantizedTensor, modules
-from qsubclass.tensor.copies import stay_frozen
 from qsubclass.tensor.dtensor import is_dtensor
-from qsubclass.tensor.subclass import TORCH_FUNCTIONS, implements
 
 _SEED = 0x5EED_ADA9
 """No common seed: noise from the stream that initialized a weight would correlate with it."""
 
 
-@implements(Tensor.requires_grad_, table=TORCH_FUNCTIONS)
+@PEFT.implements(Tensor.requires_grad_)
 def thaw_saved_copy(w: AffineQuantizedTensor, requires_grad: bool = True) -> Tensor:
     """peft trains a copy of each of `modules_to_save`. Packed, it would silently stay frozen."""
-    if not _called_by_peft_wrapper():
-        return stay_frozen(w, requires_grad)
     torch.utils.swap_tensors(w, nn.Parameter(w.dequantize().contiguous(), requires_grad))
     return w
-
-
-def _called_by_peft_wrapper() -> bool:
-    """peft has no hook for the copy. It calls this function only on what an adapter owns."""
-    return any(
-        frame.f_code.co_name == "_set_layer_requires_grad"
-        and frame.f_globals.get("__name__") == "peft.utils.other"
-        for frame, _ in traceback.walk_stack(inspect.currentframe())
-    )
 
 
 def base_model(model: Any) -> Any:
@@ -63,7 +47,7 @@ def merge_(model: nn.Module, bits: int) -> MergeReport:
     require("peft", "peft")
     inner = base_model(model)
     _check(model, inner)
-    with torch.inference_mode(False), torch.no_grad(), _restored_on_error(model):
+    with torch.inference_mode(False), torch.no_grad(), modules.restored_on_error(model):
         inactive = _inactive_adapters(inner)
         merger = _Merger(inner, bits)
         merger.visit(inner, "")
@@ -206,18 +190,3 @@ def _loss_message(lost: list[MergedWeight], bits: int) -> str:
 
 def _warn(message: str) -> None:
     warnings.warn(message, FallbackWarning, stacklevel=4)  # every time: each merge is another loss
-
-
-@contextmanager
-def _restored_on_error(model: nn.Module) -> Iterator[None]:
-    """Puts back each module's attributes, and what its lists and dicts held."""
-    states = [vars(module) for module in model.modules()]
-    members = [value for state in states for value in state.values() if type(value) in (list, dict)]
-    before = [(container, container.copy()) for container in states + members]
-    try:
-        yield
-    except BaseException:
-        for container, contents in before:
-            container.clear()
-            (container.extend if isinstance(container, list) else container.update)(contents)
-        raise

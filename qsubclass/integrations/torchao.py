@@ -1,55 +1,22 @@
-"""Our configs in torchao's `quantize_`."""
+"""Importing this lets torchao's `quantize_` take our configs."""
 
-import importlib.util
-import logging
-import re
 from typing import Any
 
-import torch
 from torch import nn
+from torchao.core.config import AOBaseConfig
+from torchao.quantization.transform_module import register_quantize_module_handler
 
-from qsubclass.config import GPTQConfig
 from qsubclass.diagnostics import warn_once
+from qsubclass.methods.base import Request
 from qsubclass.tensor import AffineQuantizedTensor
 from qsubclass.tensor.modules import is_conv1d
-
-_CUDA_LIBRARY = re.compile(r"Failed to load .*\b_C_(cutlass|mxfp8)")
-_ENUM = re.compile(r"<enum '(KernelPreference|ScaleCalculationMode)'> is an Enum subclass")
-
-
-def _concerns_the_user(record: logging.LogRecord) -> bool:
-    """False for what importing torchao logs, if nobody but its authors can act on it."""
-    message = record.getMessage()
-    if _CUDA_LIBRARY.match(message):
-        return torch.cuda.device_count() > 0
-    return not _ENUM.match(message)
-
-
-# We are why torchao is installed, and transformers imports it as soon as it builds any model.
-for _logger in ("torchao", "torch.utils._pytree"):
-    logging.getLogger(_logger).addFilter(_concerns_the_user)
-
-
-def register_config(cls: type) -> None:
-    """Make a config class an `AOBaseConfig` with a handler.
-
-    This happens when the first config is made, not by inheritance, because importing torchao takes
-    seconds and imports Triton, which a program that only loads a model does not need.
-    """
-    if importlib.util.find_spec("torchao") is None:
-        return
-    from torchao.core.config import AOBaseConfig
-    from torchao.quantization.transform_module import register_quantize_module_handler
-
-    AOBaseConfig.register(cls)
-    register_quantize_module_handler(cls)(_quantize_module)
 
 
 def _quantize_module(
     module: nn.Module, config: Any, *, parameter_name: str = "weight"
 ) -> nn.Module:
     """torchao hands over one layer at a time, so there is no calibration."""
-    if isinstance(config, GPTQConfig):
+    if getattr(config, "wants_statistics", False):
         warn_once(
             "torchao's quantize_ passes no data, so GPTQ falls back to its data-free solution. "
             "For full accuracy, call qsubclass.quantize_(model, config, calibration=...)."
@@ -61,3 +28,14 @@ def _quantize_module(
         quantized = AffineQuantizedTensor.from_float(weight, config)
     setattr(module, parameter_name, nn.Parameter(quantized, requires_grad=False))
     return module
+
+
+def _register(cls: Any) -> None:
+    """Not by inheritance: importing torchao takes seconds, and imports Triton."""
+    for subclass in cls.__subclasses__():
+        AOBaseConfig.register(subclass)
+        register_quantize_module_handler(subclass)(_quantize_module)
+        _register(subclass)
+
+
+_register(Request)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from qsubclass.diagnostics import warn_once
 from qsubclass.kernels.cuda import has_decoder
-from qsubclass.kernels.ops import begin_fake_call, check_devices, library
+from qsubclass.kernels.ops import check_devices, library
 
 _SCHEMA = (
     "(Tensor x, Tensor ends, str layout, Tensor codes, Tensor scales, Tensor? zeros, "
@@ -94,7 +94,7 @@ def _grouped_linear(x: Tensor, ends: Tensor, layout: str, *weight: Any) -> Tenso
 
 
 def _fake(x: Tensor, ends: Tensor, layout: str, *weight: Any) -> Tensor:
-    begin_fake_call(x, *weight)
+    check_devices(x, *weight)
     return _empty_result(x, *weight)
 
 

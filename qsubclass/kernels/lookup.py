@@ -11,7 +11,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from qsubclass.kernels import cpu
-from qsubclass.kernels.ops import begin_fake_call, check_devices, library
+from qsubclass.kernels.ops import check_devices, library
 
 FUSED_LAYOUTS = ("blocked", "int8")
 EMBEDDING_SCHEMA = (
@@ -38,6 +38,6 @@ def define_embedding(layout: str, reference: Callable[..., Tensor]) -> OpOverloa
 
 
 def _fake_embedding(indices: Tensor, *args: Any) -> Tensor:
-    begin_fake_call(indices, *args)
+    check_devices(indices, *args)
     *_, k, _bits, _group_size, dtype = args
     return indices.new_empty((*indices.shape, k), dtype=dtype)

@@ -24,9 +24,6 @@ LINEAR_SCHEMA = (
 
 library = torch.library.Library("qsubclass", "FRAGMENT")
 
-TRACE_HOOKS: list[Callable[[], None]] = []
-"""Called whenever one of our ops is traced. This is how `export/` learns of another exporter."""
-
 
 def define_linear(layout: str, reference: Callable[..., Tensor]) -> OpOverload:
     """Define a layout's op. `reference` is the same product in plain PyTorch, for any device."""
@@ -54,15 +51,9 @@ def define_linear(layout: str, reference: Callable[..., Tensor]) -> OpOverload:
 
 
 def _fake_linear(x: Tensor, *args: Any) -> Tensor:
-    begin_fake_call(x, *args)
+    check_devices(x, *args)  # a weight left on the meta device also ends up here
     *_, n, _bits, _group_size, _int8_inputs = args
     return x.new_empty((*x.shape[:-1], n))
-
-
-def begin_fake_call(x: Tensor, *args: Any) -> None:
-    check_devices(x, *args)  # a weight left on the meta device also ends up here
-    for hook in TRACE_HOOKS:
-        hook()
 
 
 def check_devices(x: Tensor, *args: Any) -> None:

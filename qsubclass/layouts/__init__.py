@@ -11,7 +11,7 @@ from qsubclass.layouts.marlin import MarlinLayout
 from qsubclass.layouts.plain import PlainLayout
 from qsubclass.layouts.tiled import TensorCoreTiledLayout
 
-__all__ = ["FragmentLayout", "Layout", "Packed", "Scheme", "register_layout"]
+__all__ = ["Layout", "Packed", "Scheme", "register_layout"]
 
 _FASTEST_FIRST: dict[str, tuple[Layout, ...]] = {
     "cpu": (Int8PerChannelLayout(), CpuBlockedLayout(), PlainLayout()),

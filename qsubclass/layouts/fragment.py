@@ -44,7 +44,9 @@ class FragmentLayout(Layout):
         tiles = _from_words(packed.codes, scheme.bits).reshape(blocks, steps, 8, 2, 4, 8, 8)
         codes = tiles.permute(0, 4, 3, 5, 1, 2, 6).reshape(blocks * _TILE, steps * _TILE)[:n, :k]
         zeros = None if packed.zeros is None else _from_blocks(packed.zeros, n)
-        return Affine.of(codes, _from_blocks(packed.scales, n), zeros, *scheme[:2])
+        return Affine.of(
+            codes, _from_blocks(packed.scales, n), zeros, scheme.bits, scheme.group_size
+        )
 
     def unpack_rows(self, packed: Packed, rows: Tensor, n: int, k: int, scheme: Scheme) -> Affine:
         b, h, ja = rows // _TILE, rows // 8 % 2, rows // 16 % 4 * 8 + rows % 8
@@ -53,7 +55,9 @@ class FragmentLayout(Layout):
         first, second = _from_words(words, scheme.bits).unflatten(2, (8, 2)).unbind(3)
         codes = torch.where((h == 0)[:, None, None, None], first, second).flatten(1)[:, :k]
         zeros = None if packed.zeros is None else packed.zeros[b, :, 2 * ja + h]
-        return Affine.of(codes, packed.scales[b, :, 2 * ja + h], zeros, *scheme[:2])
+        return Affine.of(
+            codes, packed.scales[b, :, 2 * ja + h], zeros, scheme.bits, scheme.group_size
+        )
 
 
 def _to_words(fragments: Tensor, bits: int) -> Tensor:

@@ -1,159 +1,148 @@
-"""The allocate step: gives each of `gptq_auto`'s targets a width and a group size."""
+"""The allocate step: gives each of `gptq_auto`'s tasks a width and a group size."""
 
 import functools
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from statistics import median
-from typing import Any
 
 import torch
 from torch import nn
 
-from qsubclass.affine import Affine, group_count, group_width
-from qsubclass.algorithms.costs import Choice, at_bits, cost_at_4_bits, share_out
-from qsubclass.config import AutoConfig, RoundingConfig
+from qsubclass.affine import group_width
 from qsubclass.diagnostics import format_size
-from qsubclass.layouts import Layout, fastest_layout
-from qsubclass.pipeline.plan import Plan, Target, nothing_to_quantize
-from qsubclass.pipeline.readers import (
-    Reader,
-    float32_tensors,
-    fused_name,
-    grids,
-    group_sizes,
-    reader_for,
-)
+from qsubclass.formats.sizes import weight_bytes
+from qsubclass.methods.base import Config
+from qsubclass.methods.costs import Choice, at_bits, cost_at_4_bits, share_out
+from qsubclass.pipeline.pack import blank
+from qsubclass.pipeline.plan import Plan, Task
+from qsubclass.pipeline.roles import ROUTER
+from qsubclass.runtimes import Grid, Target
+from qsubclass.runtimes.base import SERVED_GROUPS
 from qsubclass.tensor import AffineQuantizedTensor
 
-
-def check_budget(model: nn.Module, plan: Plan) -> None:
-    """Leave float what the reader cannot take, and raise if the budget is then too small."""
-    for target in _automatic(plan):
-        if not grids(target):
-            reason = f"target={target.config.target!r} does not take it"  # type: ignore[attr-defined]
-            plan.drop(target, reason, unfit=False)
-    if not plan.targets and not plan.for_torchao:
-        raise nothing_to_quantize(plan)
-    if _automatic(plan):
-        _room(model, plan)
+_replaced = functools.lru_cache(256)(replace)  # checking a config takes longer than choosing it
 
 
-def allocate(model: nn.Module, plan: Plan, findings: Mapping[str, Any]) -> None:
-    """Give the targets what `measure` found: their tokens' weights, and ordinary configs."""
-    for target in list(plan.targets):
-        name = target.weight.name
-        if target.wants_references and target.config.weigh_tokens:  # type: ignore[attr-defined]
-            target.token_weights = dict(findings["tokens"].get(name, ()))
-        if (
-            name in findings["other_uses"]
-            and isinstance(target.config, AutoConfig)
-            and not target.weight.read
-        ):
-            plan.drop(
-                target,
-                f"the model reads it with {findings['other_uses'][name]}, not as a linear map",
-            )
-    targets, measured = _automatic(plan), findings["costs"]
-    guesses = {t.weight.name: _relative_errors(t) for t in targets if t.weight.name not in measured}
-    if measured and guesses:  # a layer that the data never reached is taken for a usual one
-        usual = median(costs[-1] for costs in measured.values())
+def check_budget(model: nn.Module, plan: Plan) -> Plan:
+    """Leave float what the target cannot take, and raise if the budget is then too small."""
+    if not plan.budgets:
+        return plan
+    options = Options(plan)
+    reason = f"target={options.budget.target!r} does not take it"
+    plan = plan.without({t: reason for t, grids in options.grids.items() if not grids}, unfit=False)
+    if (options := Options(plan)).grids:
+        options.room(model)
+    return plan
+
+
+def allocate(model: nn.Module, plan: Plan, costs: Mapping[str, list[float]]) -> Plan:
+    """`costs` are those that `measure` found: at 4 bits, for each of a task's group sizes."""
+    options = Options(plan)
+    unmeasured = (task for task in options.grids if task.weight.name not in costs)
+    guesses = {t.weight.name: _relative_errors(t, options.group_sizes(t)) for t in unmeasured}
+    if costs and guesses:  # a layer that the data never reached is taken for a usual one
+        usual = median(own[-1] for own in costs.values())
         guesses = {name: [usual * c / (own[-1] or 1) for c in own] for name, own in guesses.items()}
-    _choose(model, plan, {**guesses, **measured})
+    return options.choose(model, {**guesses, **costs})
 
 
-def preview(model: nn.Module, plan: Plan) -> None:
+def preview(model: nn.Module, plan: Plan) -> Plan:
     """Ordinary configs that fill the budget, as if every weight mattered alike. Reads no values."""
-    check_budget(model, plan)
-    costs = {}
-    for target in _automatic(plan):
-        widths = [group_width(target.shape[1], size) for size in group_sizes(target)]
+    if not plan.budgets:
+        return plan
+    options, costs = Options(check_budget(model, plan)), {}
+    for task in options.grids:
+        widths = [group_width(task.shape[1], size) for size in options.group_sizes(task)]
         # The square of the largest of n normal values grows as log n.
-        costs[target.weight.name] = [target.weight.tensor.numel() * math.log1p(n) for n in widths]
-    _choose(model, plan, costs)
-    for target in plan.targets:
-        target.cost = None
+        costs[task.weight.name] = [task.weight.tensor.numel() * math.log1p(n) for n in widths]
+    return options.choose(model, costs)
 
 
-def _automatic(plan: Plan) -> list[Target]:
-    return [target for target in plan.targets if isinstance(target.config, AutoConfig)]
+class Options:
+    """The grids that a plan's automatic tasks may get, and the bytes that each would take."""
 
+    def __init__(self, plan: Plan) -> None:
+        (self.budget,), self.plan = plan.budgets, plan
+        self.target = Target(self.budget.target, self.budget.format, self.budget.like.activations)
+        self.grids = {task: self._grids(task) for task in plan.tasks if task.automatic}
 
-def _choose(model: nn.Module, plan: Plan, costs: Mapping[str, list[float]]) -> None:
-    def cost(target: Target, bits: int, group_size: int) -> float:
-        return at_bits(costs[target.weight.name][group_sizes(target).index(group_size)], bits)
+    def _grids(self, task: Task) -> list[Grid]:
+        on_cuda = task.weight.device.type == "cuda"
+        grids = self.target.grids(task.layer)
+        return [grid for grid in grids if not on_cuda or grid.group_size in SERVED_GROUPS]
 
-    if not (units := _units(plan)):
-        return
-    choices = [
-        [
-            Choice(_unit_bytes(members, grid), sum(cost(target, *grid) for target in members))
-            for grid in options
+    def group_sizes(self, task: Task) -> list[int]:
+        return sorted({grid.group_size for grid in self.grids[task]})
+
+    def choose(self, model: nn.Module, costs: Mapping[str, list[float]]) -> Plan:
+        def cost(task: Task, grid: Grid) -> float:
+            index = self.group_sizes(task).index(grid.group_size)
+            return at_bits(costs[task.weight.name][index], grid.bits)
+
+        if not self.grids:
+            return self.plan
+        choices = [
+            [Choice(size, sum(cost(task, grid) for task in tasks)) for grid, size in sizes.items()]
+            for tasks, sizes in self._units
         ]
-        for members, options in units
-    ]
-    for (members, options), index in zip(
-        units, share_out(choices, _room(model, plan)), strict=True
-    ):
-        for target in members:
-            target.cost = cost(target, *options[index])
-            target.config = _config(target, options[index])
+        chosen, indices = {}, share_out(choices, self.room(model))
+        for (tasks, sizes), index in zip(self._units, indices, strict=True):
+            grid = list(sizes)[index]
+            for task in tasks:
+                config = self._config(grid)
+                chosen[task] = replace(task, config=config, cost=cost(task, grid), automatic=False)
+        return replace(self.plan, tasks=[chosen.get(task, task) for task in self.plan.tasks])
 
+    @functools.cached_property
+    def _units(self) -> list[tuple[list[Task], dict[Grid, int]]]:
+        """The tasks that get one grid together, and their bytes on each that suits them all."""
+        units: dict[str, list[Task]] = {}
+        for task in self.grids:
+            units.setdefault(self.target.joined_name(task.weight.name), []).append(task)
 
-def _units(plan: Plan) -> list[tuple[list[Target], list[tuple[int, int]]]]:
-    """The targets that get one grid together, and the grids that suit them all."""
-    units: dict[str, list[Target]] = {}
-    for target in _automatic(plan):
-        units.setdefault(fused_name(target), []).append(target)
-    return [
-        (members, sorted(set.intersection(*(set(grids(target)) for target in members))))
-        for members in units.values()
-    ]
+        def sizes(tasks: list[Task]) -> dict[Grid, int]:
+            grids = sorted(set.intersection(*(set(self.grids[task]) for task in tasks)))
+            return {g: sum(self._bytes(task, self._config(g)) for task in tasks) for g in grids}
 
+        return [(tasks, sizes(tasks)) for tasks in units.values()]
 
-def _config(target: Target, grid: tuple[int, int]) -> RoundingConfig:
-    config = target.config
-    assert isinstance(config, AutoConfig)
-    return _at(config, *grid, reader_for(config).signed_scales)
+    def _config(self, grid: Grid) -> Config:
+        signed = self.budget.like.signed_scales and self.target.signed_scales
+        return _replaced(self.budget.like, signed_scales=signed, **grid._asdict())
 
+    def _bytes(self, task: Task, config: Config) -> int:
+        """What the task's tensor will take, with padding."""
+        weight, format = blank(task, config), self.target.format
+        return weight_bytes(weight, format) if format.sets_the_budget else weight.nbytes
 
-_at = functools.lru_cache(256)(AutoConfig.at)  # checking a config takes longer than choosing it
-
-
-def _room(model: nn.Module, plan: Plan) -> int:
-    """Bytes of the budget that are left for the automatic targets. Raises if they cannot fit."""
-    configs = {target.config for target in _automatic(plan)}
-    if len(configs) > 1:
-        raise ValueError("a gptq_auto's budget covers the whole model, so give only one")
-    (config,) = configs
-    assert isinstance(config, AutoConfig)
-    reader, wide = reader_for(config), set(map(id, float32_tensors(config, model, plan)))
-    tensors: dict[int, torch.Tensor] = {id(t): t for t in model.parameters()}
-    count = sum(tensor.numel() for tensor in tensors.values())
-    if config.size is not None:
-        tensors |= {
-            id(t): t for t in model.state_dict(keep_vars=True).values() if torch.is_tensor(t)
+    def room(self, model: nn.Module) -> int:
+        """Bytes of the budget that are left for the automatic tasks. Raises if they cannot fit."""
+        budget, plan = self.budget, self.plan
+        tensors: dict[int, torch.Tensor] = {id(t): t for t in model.parameters()}
+        count = sum(tensor.numel() for tensor in tensors.values())
+        if budget.size is not None:
+            state = model.state_dict(keep_vars=True).values()
+            tensors |= {id(t): t for t in state if torch.is_tensor(t)}
+        for task in plan.tasks:
+            tensors.pop(id(task.weight.tensor), None)
+        dtypes = {
+            id(tensor): self.target.format.vector_dtype
+            for name, tensor in model.named_parameters()
+            if tensor.dim() < 2 or plan.skipped.get(name.removesuffix(".weight")) == ROUTER
         }
-    for target in plan.targets:
-        tensors.pop(id(target.weight.tensor), None)
-    fixed = sum(
-        _kept_bytes(t, torch.float32 if id(t) in wide else config.float_dtype)
-        for t in tensors.values()
-    )
-    fixed += sum(
-        _bytes(t, t.config, reader) for t in plan.targets if not isinstance(t.config, AutoConfig)
-    )
-    budget = config.size or int((config.mean_bits or 0) * count / 8)
-    least = fixed + sum(
-        min(_unit_bytes(m, grid) for grid in options) for m, options in _units(plan)
-    )
-    if least > budget:
-        asked = f"size={config.size:,} bytes" if config.size else f"bits={config.mean_bits}"
-        raise ValueError(
-            f"{asked} cannot be met. The least is {least:,} bytes ({format_size(least)}), or "
-            f"{-(-800 * least // count) / 100} bits a parameter; {format_size(fixed)} of that is "
-            "what stays float or has a config of its own."
-        )
-    return budget - fixed
+        fixed = sum(_kept_bytes(t, dtypes.get(i) or budget.float_dtype) for i, t in tensors.items())
+        fixed += sum(self._bytes(task, task.config) for task in plan.tasks if not task.automatic)
+        limit = budget.size or int((budget.mean_bits or 0) * count / 8)
+        least = fixed + sum(min(sizes.values()) for _, sizes in self._units)
+        if least > limit:
+            asked = f"size={budget.size:,} bytes" if budget.size else f"bits={budget.mean_bits}"
+            raise ValueError(
+                f"{asked} cannot be met. The least is {least:,} bytes ({format_size(least)}), or "
+                f"{-(-800 * least // count) / 100} bits a parameter; {format_size(fixed)} of that "
+                "is what stays float or has a config of its own."
+            )
+        return limit - fixed
 
 
 def _kept_bytes(tensor: torch.Tensor, dtype: torch.dtype | None) -> int:
@@ -161,34 +150,9 @@ def _kept_bytes(tensor: torch.Tensor, dtype: torch.dtype | None) -> int:
     return tensor.numel() * dtype.itemsize if dtype and plain else tensor.nbytes
 
 
-def _unit_bytes(members: list[Target], grid: tuple[int, int]) -> int:
-    reader = reader_for(members[0].config)  # type: ignore[arg-type]
-    return sum(_bytes(target, _config(target, grid), reader) for target in members)
-
-
-def _bytes(target: Target, config: RoundingConfig, reader: Reader) -> int:
-    """What the target's tensor will take in the reader's file or on its device, with padding."""
-    k = target.shape[1]
-    if reader.row_bytes and (row := reader.row_bytes(k, config.scheme)):
-        return target.weight.tensor.numel() // k * row
-    device = target.weight.device
-    layout = config.layout or fastest_layout(config.scheme, device)
-    experts = target.weight.parts if target.weight.tensor.dim() == 3 else 1
-    packed = _packed_bytes(layout, target.shape, *config.scheme[:3])
-    return experts * (packed + 8 * (config.activations == "int8_static"))
-
-
-@functools.lru_cache(4096)
-def _packed_bytes(layout: Layout, shape: tuple, bits: int, group_size: int, symmetric: bool) -> int:
-    codes = torch.empty(shape, dtype=torch.uint8, device="meta")
-    zeros = codes.new_empty(shape[0], group_count(shape[1], group_size))
-    blank = Affine(codes, zeros.bfloat16(), zeros, None, bits, group_size, symmetric)
-    return sum(part.nbytes for part in layout.pack(blank) if part is not None)
-
-
-def _relative_errors(target: Target) -> list[float]:
+def _relative_errors(task: Task, sizes: list[int]) -> list[float]:
     """Without data, each layer's relative error counts alike."""
-    weight, sizes = target.weight, group_sizes(target)
+    weight = task.weight
     totals = torch.zeros(len(sizes), dtype=torch.float64, device="cpu")
     for part in range(weight.parts):
         values = weight.values(part)

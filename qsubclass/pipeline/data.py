@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from qsubclass.calibration.batches import Batch, is_empty, read_batches
-from qsubclass.calibration.sequences import fitting_length, with_decoder_inputs
+from qsubclass.calibration.sequences import with_decoder_inputs
 from qsubclass.calibration.text import text_batches
 from qsubclass.diagnostics import warn_once
+from qsubclass.models.info import fitting_length
 from qsubclass.pipeline.plan import Plan
 from qsubclass.pipeline.ranks import Ranks
 
@@ -30,7 +31,7 @@ def read_data(
     sampler: Sampler | None,
     ranks: Ranks,
 ) -> Data:
-    needy = [target for target in plan.targets if target.needs_data or target.wants_gradients]
+    needy = [task for task in plan.tasks if task.needs_data or task.wants_gradients]
     if not needy:
         return Data([], "not needed")
     if len(set(ranks.gather(calibration is None))) > 1:
@@ -47,15 +48,15 @@ def read_data(
         return Data(with_decoder_inputs(model, batches, quiet=ranks.rank > 0), "given")
     if sampler:
         return Data(read_batches(sampler(ranks)), "self-sampled")
-    if any(target.weight.read for target in plan.targets):
+    if any(task.weight.read for task in plan.tasks):
         raise ValueError(
             "a streamed model cannot sample its own text: pass calibration=, or load the "
             "model and call quantize_"
         )
-    for target in needy:
-        if target.config.activations == "int8_static":
+    for task in needy:
+        if task.config.activations == "int8_static":
             raise ValueError(
-                f"{target.weight.name!r} has static activation scales, which need data: pass "
+                f"{task.weight.name!r} has static activation scales, which need data: pass "
                 "calibration=..., or use int8_dynamic()"
             )
     warn_once(

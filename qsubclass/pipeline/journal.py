@@ -5,18 +5,19 @@ import json
 from collections.abc import Callable, Iterable
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from qsubclass.affine import Affine
-from qsubclass.algorithms import Solution
 from qsubclass.calibration.batches import Batch
-from qsubclass.calibration.scheduler import Sample
-from qsubclass.config import RoundingConfig
-from qsubclass.pipeline.plan import Plan, Target
+from qsubclass.calibration.samples import Sample
+from qsubclass.methods.base import Config, Solution
+from qsubclass.methods.budget import Budget
+from qsubclass.pipeline.measure import Findings
+from qsubclass.pipeline.plan import Plan, Task
 from qsubclass.pipeline.ranks import Ranks
 from qsubclass.pipeline.solver import Solved, Solver
 from qsubclass.storage import writing
@@ -40,7 +41,7 @@ def resuming(
     """`solver`, saving to `folder` if there is one. Raises if the ranks are not on the same run."""
     if folder is None and ranks.count == 1:
         return solver
-    identity = identify(model, plan.targets)
+    identity = identify(model, plan)
     for rank, theirs in enumerate(ranks.gather(identity)):
         if differing := [key for key in identity if theirs[key] != identity[key]]:
             raise ValueError(f"rank {rank} has a different {' and '.join(differing)}")
@@ -82,34 +83,32 @@ class ResumingSolver:
             saved += 1
         self._saved, self._next = min(ranks.gather(saved)), 0
 
-    def remembered(self, measure: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    def remembered(self, measure: Callable[[], Findings]) -> Findings:
         """What `measure` gave in an earlier run, so that bits are shared out as they were then."""
         file = self._folder / "measured.json"
         if not all(self._ranks.gather(file.exists())):
             measured = measure()
             with writing.replacing_file(file, follow_links=False) as partial:
                 writing.write_json(partial, {"version": _VERSION, **measured})
-        return read_json(file)
+        return cast(Findings, read_json(file))
 
-    def observe(
-        self, target: Target, part: int, samples: Iterable[Sample], as_before: bool
-    ) -> None:
-        if self._next < self._saved and self._open()[1].get("name") == target.label(part):
+    def observe(self, task: Task, part: int, samples: Iterable[Sample], as_before: bool) -> None:
+        if self._next < self._saved and self._open()[1].get("name") == task.label(part):
             self.release()
         else:
-            self._solver.observe(target, part, samples, as_before)
+            self._solver.observe(task, part, samples, as_before)
 
-    def solve(self, target: Target, part: int) -> Solved:
+    def solve(self, task: Task, part: int) -> Solved:
         if self._next < self._saved:
-            self._solver.take(target, part)
-            solved = self._read(target.label(part), target.config)
+            self._solver.take(task, part)
+            solved = self._read(task.label(part), task.config)
         else:
-            solved = self._solver.solve(target, part)
-            self._write(target.label(part), solved)
+            solved = self._solver.solve(task, part)
+            self._write(task.label(part), solved)
         self._next += 1
         return solved
 
-    def _read(self, name: str, config: RoundingConfig) -> Solved:
+    def _read(self, name: str, config: Config) -> Solved:
         files, header = self._open()
         tensors = [files.read(key) for key in _TENSORS]
         if header.get("name") != name or header.get("digest") != digest(tensors):
@@ -146,29 +145,34 @@ class ResumingSolver:
         return self._folder / f"solved-{number:06}.safetensors"
 
 
-def identify(model: nn.Module, targets: list[Target]) -> dict[str, str]:
+def identify(model: nn.Module, plan: Plan) -> dict[str, str]:
     """Digests of the model and of what is to be done with it."""
-    streamed = {id(target.weight.tensor): target.weight.read for target in targets}
+    streamed = {id(task.weight.tensor): task.weight.read for task in plan.tasks}
     tensors = [*model.parameters(), *model.buffers()]
     values = (read() if (read := streamed.get(id(tensor))) else tensor for tensor in tensors)
     settings: dict[str, Any] = getattr(getattr(model, "config", None), "to_dict", dict)()
     settings = {key: value for key, value in settings.items() if not key.startswith("_")}
     kinds = [(name, type(module).__name__) for name, module in model.named_modules()]
-    configs = "".join(f"({t.weight.name!r}, {_describe(t.config)})" for t in targets)
+    configs = "".join(
+        f"({t.weight.name!r}, {_describe(t.config, *(plan.budgets if t.automatic else ()))})"
+        for t in plan.tasks
+    )
     return {
         "model": digest([kinds, json.dumps(settings, default=str), digest(values)]),
         "config": hashlib.sha256(configs.encode()).hexdigest(),
     }
 
 
-def _describe(config: RoundingConfig) -> str:
-    """Version 1's fields, and a later one only where it is set: adding one orphans no run."""
-    changed = [
-        field.name for field in fields(config) if getattr(config, field.name) != field.default
-    ]
-    names = [name for name in dict.fromkeys((*_CONFIG_FIELDS, *changed)) if hasattr(config, name)]
-    kind = "GPTQConfig" if hasattr(config, "fast") else "RoundingConfig"
-    return f"{kind}({', '.join(f'{name}={getattr(config, name)!r}' for name in names)})"
+def _describe(config: Config, budget: Budget | None = None) -> str:
+    """The fields that every work folder names, and any other only where it is set.
+
+    So a new option orphans no run.
+    """
+    values = vars(config) | (vars(budget) if budget else {})
+    usual = {field.name: field.default for field in fields(config)}
+    usual |= {"like": config, "weigh_tokens": True} if budget else {}
+    named = [n for n, value in values.items() if n in _CONFIG_FIELDS or value != usual.get(n)]
+    return f"{type(config).__name__}({', '.join(f'{n}={values[n]!r}' for n in named)})"
 
 
 def identify_data(batches: list[Batch]) -> str:

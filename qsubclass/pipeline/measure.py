@@ -1,29 +1,56 @@
-"""The measure step: which tokens matter to each target, and what its errors will cost."""
+"""The measure step: which tokens matter to each task, and what its errors will cost."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
-from typing import Any
+from typing import Any, TypedDict, cast
 
 import torch
 from torch import Tensor, nn
 
-from qsubclass.algorithms import Statistics
-from qsubclass.algorithms.costs import amplification, cost_at_4_bits
 from qsubclass.calibration.batches import Batch
 from qsubclass.calibration.gradients import Gradients, measure_gradients
 from qsubclass.calibration.offload import OffloadBudget
 from qsubclass.calibration.samples import Sample
 from qsubclass.calibration.scheduler import Pass
-from qsubclass.calibration.weights import Matrix, Weight
-from qsubclass.config import AutoConfig
+from qsubclass.calibration.weights import MatrixId, Weight
 from qsubclass.diagnostics import progress, warn_once
+from qsubclass.methods.costs import amplification, cost_at_4_bits
+from qsubclass.methods.hessian import Statistics
+from qsubclass.pipeline.allocate import Options
 from qsubclass.pipeline.memory import count_tokens
-from qsubclass.pipeline.plan import Plan, Target
+from qsubclass.pipeline.plan import Plan, Task
 from qsubclass.pipeline.ranks import Ranks
-from qsubclass.pipeline.readers import group_sizes
 
 _LEAST_TOKENS, _LEAST_BATCHES = 4096, 4
+
+
+class Findings(TypedDict):
+    """By the weights' names. It is JSON, and the same on every rank."""
+
+    tokens: dict[str, list[tuple[int, float]]]
+    """How many times the tokens at these positions count"""
+    costs: dict[str, list[float]]
+    """An automatic task's cost at 4 bits, for each of its group sizes"""
+    other_uses: dict[str, str]
+    """The op that reads a weight which is neither a linear map nor a table"""
+
+
+def informed(plan: Plan, findings: Findings) -> Plan:
+    """The plan with its tokens' weights, and without the automatic tasks that have other uses."""
+    tasks = [
+        replace(task, token_weights=dict(findings["tokens"].get(task.weight.name, ())))
+        if task.config.wants_token_weights
+        else task
+        for task in plan.tasks
+    ]
+    uses = {t: findings["other_uses"].get(t.weight.name) for t in tasks if not t.weight.read}
+    reasons = {task: other_use(op) for task, op in uses.items() if op and task.automatic}
+    return replace(plan, tasks=tasks).without(reasons)
+
+
+def other_use(op: str) -> str:
+    return f"the model reads it with {op}, not as a linear map"
 
 
 def measure(
@@ -33,13 +60,8 @@ def measure(
     device: torch.device | None,
     budget: OffloadBudget,
     ranks: Ranks,
-) -> dict[str, Any]:
-    """JSON that is the same on every rank, with these for each target that they are known for:
-
-    "tokens": the weights of positions. "costs": the cost at 4 bits, by group size. "other_uses":
-    the op that reads it, if the model uses it neither as a linear map nor as a table.
-    """
-    widest = max(target.weight.matrix(0).shape[1] for target in plan.targets)
+) -> Findings:
+    widest = max(task.weight.matrix(0).shape[1] for task in plan.tasks)
     some = _spread(batches, max(_LEAST_TOKENS, 2 * widest) // ranks.count)
     mine = _measure(model, plan, some, device, budget, ranks) if some else {}
     everyone, merged = ranks.gather(mine), dict[str, Any](tokens={}, costs={}, other_uses={})
@@ -49,7 +71,7 @@ def measure(
             values[name] = (
                 list(map(fmean, zip(*known, strict=True))) if kind == "costs" else known[0]
             )
-    return merged
+    return cast(Findings, merged)
 
 
 def _spread(batches: list[Batch], tokens: int) -> list[Batch]:
@@ -67,7 +89,7 @@ def _measure(
     budget: OffloadBudget,
     ranks: Ranks,
 ) -> dict[str, Any]:
-    weights = [target.weight for target in plan.targets]
+    weights = [task.weight for task in plan.tasks]
     try:
         with progress("Measuring gradients", len(batches), "batch", ranks.rank > 0) as bar:
             ticking = (batch for batch in batches if bar.update() or True)
@@ -84,12 +106,12 @@ def _measure(
     found = gradients.products if gradients else {}
     tokens = {w: found[w, 0].token_weights() for w in weights if w.parts == 1 and (w, 0) in found}
     result: dict[str, Any] = {"tokens": {w.name: list(tokens[w].items()) for w in tokens}}
-    auto = {t.weight: t for t in plan.targets if isinstance(t.config, AutoConfig)}
+    auto = {t.weight: t for t in plan.tasks if t.automatic}
     if not auto:
         return result
 
-    observer = _Costs(auto, gradients, tokens, device)
-    linear = [target.weight for target in plan.targets if not target.is_table]
+    observer = _Costs(auto, Options(plan), gradients, tokens, device)
+    linear = [task.weight for task in plan.tasks if not task.is_table]
     calibration = Pass(
         model, batches, linear, observer, heads=plan.heads, device=device, budget=budget
     )
@@ -99,10 +121,10 @@ def _measure(
         for w, op in calibration.tracker.other_uses.items()
         if w not in calibration.reached
     }
-    for weight, target in auto.items():
+    for weight, task in auto.items():
         if gradients and weight in gradients.lookups:
-            observer.add_lookup(target, gradients.lookups[weight] / (2 * gradients.outputs))
-        elif gradients and target.is_table and weight in gradients.other_uses:
+            observer.add_lookup(task, gradients.lookups[weight] / (2 * gradients.outputs))
+        elif gradients and task.is_table and weight in gradients.other_uses:
             unused[weight.name] = gradients.other_uses[weight]
     return result | {"costs": observer.costs, "other_uses": unused}
 
@@ -111,23 +133,24 @@ def _measure(
 class _Costs:
     """Observes the float model: it factors each Hessian as GPTQ would, and solves nothing."""
 
-    targets: dict[Weight, Target]
+    tasks: dict[Weight, Task]
+    options: Options
     gradients: Gradients | None
     token_weights: dict[Weight, dict[int, float]]
     device: torch.device | None
     costs: dict[str, list[float]] = field(default_factory=dict)
     """By name, in the order of `group_sizes`"""
-    _open: dict[Matrix, Statistics] = field(default_factory=dict)
+    _open: dict[MatrixId, Statistics] = field(default_factory=dict)
     _last: tuple[Any, Statistics] | None = None
     _amplified: dict[Weight, float] = field(default_factory=dict)
 
-    def observe(self, matrix: Matrix, samples: Iterable[Sample], as_before: bool) -> None:
+    def observe(self, matrix: MatrixId, samples: Iterable[Sample], as_before: bool) -> None:
         weight, by_position = matrix[0], self.token_weights.get(matrix[0], {})
         if as_before and self._last is not None and self._last[0] == by_position:
             self._open[matrix] = self._last[1]
             return
         self._last = None
-        if weight in self.targets:
+        if weight in self.tasks:
             if matrix not in self._open:
                 k = weight.matrix(0).shape[1]
                 self._open[matrix] = Statistics(k, self.device or weight.device)
@@ -135,11 +158,12 @@ class _Costs:
                 self._open[matrix].add(sample.weighted(by_position).inputs)
             self._last = by_position, self._open[matrix]
 
-    def settle(self, matrix: Matrix) -> None:
-        statistics, target = self._open.pop(matrix, None), self.targets.get(matrix[0])
-        if target is None or statistics is None or not statistics.hessian.diagonal().any():
+    def settle(self, matrix: MatrixId) -> None:
+        statistics, task = self._open.pop(matrix, None), self.tasks.get(matrix[0])
+        if task is None or statistics is None or not statistics.hessian.diagonal().any():
             return
-        values, factor = self.replacement(matrix), statistics.factor(target.config.damping)  # type: ignore[attr-defined]
+        values = self.replacement(matrix)
+        factor = statistics.factor(self.options.budget.like.damping)
         if self.gradients is None:
             size = ((values.float() @ statistics.hessian) * values).sum().clamp(min=1e-30)
             rows = (1 / size).expand(len(values))
@@ -151,17 +175,18 @@ class _Costs:
         else:
             return
         pivots = (factor.pivots - factor.ridge).maximum(factor.pivots / 50)  # damping costs nothing
-        self._add(target, values, rows, pivots[factor.order.argsort()])
+        self._add(task, values, rows, pivots[factor.order.argsort()])
 
-    def replacement(self, matrix: Matrix) -> Tensor:
+    def replacement(self, matrix: MatrixId) -> Tensor:
         return matrix[0].values(matrix[1]).to(self.device or matrix[0].device)
 
-    def add_lookup(self, target: Target, rows: Tensor) -> None:
-        table = self.replacement((target.weight, 0))
-        share = self._amplified.get(target.weight, 1.0) / table.shape[1]
-        self._add(target, table, rows, torch.full(table.shape[1:], share, device=table.device))
+    def add_lookup(self, task: Task, rows: Tensor) -> None:
+        table = self.replacement((task.weight, 0))
+        share = self._amplified.get(task.weight, 1.0) / table.shape[1]
+        self._add(task, table, rows, torch.full(table.shape[1:], share, device=table.device))
 
-    def _add(self, target: Target, values: Tensor, rows: Tensor, columns: Tensor) -> None:
-        new = cost_at_4_bits(values, rows.to(columns), columns, group_sizes(target)).values()
-        old = self.costs.get(target.weight.name, [0.0] * len(new))
-        self.costs[target.weight.name] = [a + b for a, b in zip(old, new, strict=True)]
+    def _add(self, task: Task, values: Tensor, rows: Tensor, columns: Tensor) -> None:
+        sizes = self.options.group_sizes(task)
+        new = cost_at_4_bits(values, rows.to(columns), columns, sizes).values()
+        old = self.costs.get(task.weight.name, [0.0] * len(new))
+        self.costs[task.weight.name] = [a + b for a, b in zip(old, new, strict=True)]

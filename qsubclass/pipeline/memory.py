@@ -9,14 +9,14 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from qsubclass.affine import group_count
 from qsubclass.calibration.batches import Batch
 from qsubclass.calibration.multitensor import tensors_in
 from qsubclass.calibration.offload import OffloadBudget
-from qsubclass.config import GPTQConfig
 from qsubclass.diagnostics import format_size
-from qsubclass.diagnostics import parse_size as parse_size
-from qsubclass.pipeline.plan import Plan, Target, unstreamed
+from qsubclass.formats.base import Header
+from qsubclass.formats.native import Native
+from qsubclass.formats.sizes import matrix_bytes
+from qsubclass.pipeline.plan import Plan, Task, unstreamed
 from qsubclass.storage.reading import PathLike
 
 _PROCESS = 600 << 20  # Python, torch and transformers
@@ -68,29 +68,29 @@ def check(
     """What is left for activations. Raises if the run will not fit in memory or on disk."""
     if memory is None:
         if work_dir is not None:
-            check_disk(estimate(model, plan.targets, 0, False).packed, work_dir)
+            check_disk(estimate(model, plan.tasks, 0, False).packed, work_dir)
         return OffloadBudget(None, work_dir)
     on_cpu = (device or next(model.parameters()).device).type != "cuda"
-    needs = estimate(model, plan.targets, count_tokens(batches), on_cpu)
+    needs = estimate(model, plan.tasks, count_tokens(batches), on_cpu)
     return OffloadBudget(needs.room_for_lanes(memory, work_dir), work_dir)
 
 
-def estimate(model: nn.Module, targets: list[Target], tokens: int, solves_on_cpu: bool) -> Estimate:
+def estimate(model: nn.Module, tasks: list[Task], tokens: int, solves_on_cpu: bool) -> Estimate:
     """For `tokens` calibration tokens on this rank."""
-    held = [p for p in unstreamed(model, targets).values() if p.device.type != "cuda"]
+    held = [p for p in unstreamed(model, tasks).values() if p.device.type != "cuda"]
     packed = solver = lanes = 0
-    for target in targets:
-        weight, config = target.weight, target.config
+    for task in tasks:
+        weight, config = task.weight, task.config
         n, k = weight.matrix(0).shape
-        per_row = k * config.bits // 8 + 3 * group_count(k, config.group_size)
-        packed += weight.parts * n * per_row
-        working = 4 * (9 * k * k + 10 * n * k if isinstance(config, GPTQConfig) else 4 * n * k)
+        solved = Header(n, k, config.scheme._replace(symmetric=False, activations=None))
+        packed += weight.parts * matrix_bytes(solved, Native)
+        working = 4 * (9 * k * k + 10 * n * k if config.wants_statistics else 4 * n * k)
         solver = max(solver, working * solves_on_cpu + weight.tensor.nbytes)
         # At its widest, a block holds a few streams and two activations of its inner width.
         # The forwards end at a head, and a table's rows are no activations.
-        inner = k if target.is_head or target.is_looked_up else max(n, k)
+        inner = k if task.is_head or task.is_looked_up else max(n, k)
         width = (4 * min(n, k) + 2 * inner) * weight.tensor.itemsize
-        lanes = max(lanes, width * tokens * (2 if target.wants_references else 1))
+        lanes = max(lanes, width * tokens * (2 if task.wants_references else 1))
     return Estimate(_PROCESS + sum(p.nbytes for p in held), packed, solver, lanes)
 
 

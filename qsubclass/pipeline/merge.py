@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from qsubclass.affine import Affine
-from qsubclass.algorithms.updates import cast, requantize
 from qsubclass.diagnostics import table
+from qsubclass.methods.updates import cast, requantize
 from qsubclass.tensor import AffineQuantizedTensor
 
 _TOLERANCE = 0.02

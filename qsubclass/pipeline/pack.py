@@ -1,5 +1,6 @@
-"""Turns a target's solved matrices into the tensor that takes its place, and a report's line."""
+"""Turns a task's solved matrices into the tensor that takes its place, and a report's line."""
 
+import functools
 import math
 from dataclasses import replace
 from statistics import fmean
@@ -8,21 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qsubclass.affine import Affine
-from qsubclass.algorithms import Solution
-from qsubclass.config import GPTQConfig
+from qsubclass.affine import Affine, group_count
 from qsubclass.diagnostics import warn_once
-from qsubclass.pipeline.plan import Target
+from qsubclass.layouts import Layout, Scheme, fastest_layout
+from qsubclass.methods.base import Config, Solution
+from qsubclass.pipeline.plan import Task
 from qsubclass.pipeline.report import LayerReport
 from qsubclass.pipeline.solver import Solved
 from qsubclass.tensor import AffineQuantizedTensor
 from qsubclass.tensor.dtensor import is_dtensor
 
 
-def pack(target: Target, parts: list[Solved]) -> tuple[Tensor, LayerReport]:
-    weight, config = target.weight, target.config
+def pack(task: Task, parts: list[Solved]) -> tuple[Tensor, LayerReport]:
+    weight, config = task.weight, task.config
     if is_dtensor(weight.tensor):
-        return _sharded(target)
+        return _sharded(task)
     k, dtype = weight.matrix(0).shape[1], weight.tensor.dtype
     affines = [part.affine(k, weight.device).within(dtype) for part in parts]
     activations, input_grid = config.activations, None
@@ -38,24 +39,46 @@ def pack(target: Target, parts: list[Solved]) -> tuple[Tensor, LayerReport]:
         activations=activations,
         input_grid=input_grid,
     )
-    return (tensor.mT if weight.transposed else tensor), _report(target, tensor, parts)
+    return (tensor.mT if weight.transposed else tensor), _report(task, tensor, parts)
 
 
-def _sharded(target: Target) -> tuple[Tensor, LayerReport]:
+def blank(task: Task, config: Config) -> AffineQuantizedTensor:
+    """What `pack` would give under `config`, on the meta device."""
+    tensor = task.weight.tensor
+    layout = config.layout or fastest_layout(config.scheme, task.weight.device)
+    matrix, batch = _blank_matrix(task.shape, config.scheme, layout), tensor.shape[:-2]
+    parts = matrix.parts.map(lambda part: part.expand(*batch, *part.shape))
+    spec = matrix.spec._replace(
+        scheme=config.scheme, dtype=tensor.dtype, transposed=task.transposed, stacked=bool(batch)
+    )
+    return AffineQuantizedTensor(parts, spec, tensor.shape)
+
+
+@functools.lru_cache(4096)
+def _blank_matrix(shape: tuple[int, int], scheme: Scheme, layout: Layout) -> AffineQuantizedTensor:
+    codes = torch.empty(shape, dtype=torch.uint8, device="meta")
+    zeros = codes.new_empty(shape[0], group_count(shape[1], scheme.group_size))
+    affine = Affine.of(
+        codes, zeros.bfloat16(), None if scheme.symmetric else zeros, scheme.bits, scheme.group_size
+    )
+    weight = AffineQuantizedTensor.from_affine(affine, dtype=torch.float32, layout=layout)
+    grid = torch.empty(2, device="meta") if scheme.activations == "int8_static" else None
+    return weight.with_parts(weight.parts._replace(input_grid=grid))
+
+
+def _sharded(task: Task) -> tuple[Tensor, LayerReport]:
     """A DTensor's shards are rounded where they are. The report's line is for this rank's."""
-    weight: Any = target.weight.tensor.detach()
-    weight = weight.mT if target.weight.transposed else weight
+    weight: Any = task.weight.tensor.detach()
+    weight = weight.mT if task.weight.transposed else weight
     try:
-        tensor: Any = AffineQuantizedTensor.from_float(weight, target.config)
+        tensor: Any = AffineQuantizedTensor.from_float(weight, task.config)
     except ValueError as error:
-        raise ValueError(f"{target.weight.name!r}: {error}") from None
+        raise ValueError(f"{task.weight.name!r}: {error}") from None
     local, original = tensor.to_local(), weight.to_local().float()
     squared, size = (t.square().sum().item() for t in (local.dequantize() - original, original))
     solution = Solution(None, (squared, squared, size))  # type: ignore[arg-type]
-    report = replace(
-        _report(target, local, [Solved(solution)]), float_bytes=weight.to_local().nbytes
-    )
-    return (tensor.mT if target.weight.transposed else tensor), report
+    report = replace(_report(task, local, [Solved(solution)]), float_bytes=weight.to_local().nbytes)
+    return (tensor.mT if task.weight.transposed else tensor), report
 
 
 def _input_grid(parts: list[Solved], symmetric: bool) -> Tensor:
@@ -66,27 +89,25 @@ def _input_grid(parts: list[Solved], symmetric: bool) -> Tensor:
     return torch.tensor([scale, zero], dtype=torch.float32, device="cpu")
 
 
-def _report(target: Target, tensor: AffineQuantizedTensor, parts: list[Solved]) -> LayerReport:
+def _report(task: Task, tensor: AffineQuantizedTensor, parts: list[Solved]) -> LayerReport:
     solutions = [part.solution for part in parts]
     dampings = [solution.damping for solution in solutions if solution.damping is not None]
-    method = "rounding"
-    if isinstance(target.config, GPTQConfig):
-        method = "gptq" if dampings else "data-free"
+    data_free = task.config.wants_statistics and not dampings
     counts = [part.tokens for part in parts]
-    stacked = target.weight.tensor.dim() == 3
+    stacked = task.weight.tensor.dim() == 3
     return LayerReport(
-        name=target.weight.name,
-        cost=target.cost,
-        method=method,
-        bits=target.config.bits,
-        group_size=target.config.group_size,
+        name=task.weight.name,
+        cost=task.cost,
+        method="data-free" if data_free else task.config.method,
+        bits=task.config.bits,
+        group_size=task.config.group_size,
         activations=tensor.spec.scheme.activations,
         layout=type(tensor.packing).__name__,
         shape=tuple(tensor.shape),
         error=math.sqrt(fmean(solution.error**2 for solution in solutions)),
         rounding_error=math.sqrt(fmean(solution.rounding_error**2 for solution in solutions)),
         bytes=tensor.nbytes,
-        float_bytes=target.weight.tensor.nbytes,
+        float_bytes=task.weight.tensor.nbytes,
         damping=max(dampings, default=None),
         tokens=sum(counts) if stacked else max(counts),
         expert_tokens=tuple(counts) if stacked else None,

@@ -1,8 +1,9 @@
 """Which of a model's weights to quantize, and with which config."""
 
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -13,13 +14,10 @@ from torch.nn.utils import parametrize
 from qsubclass.affine import FLOAT_DTYPES
 from qsubclass.calibration.upstream import is_offloading
 from qsubclass.calibration.weights import Weight
-from qsubclass.config import (
-    AutoConfig,
-    GPTQConfig,
-    RoundingConfig,
-    is_torchao_config,
-)
 from qsubclass.diagnostics import listed, warn_once
+from qsubclass.formats.base import Header, Layer
+from qsubclass.methods.base import Config, Request
+from qsubclass.methods.budget import Budget
 from qsubclass.pipeline.roles import (
     EMBEDDING,
     HEAD,
@@ -31,20 +29,24 @@ from qsubclass.pipeline.roles import (
 )
 from qsubclass.tensor import AffineQuantizedTensor
 from qsubclass.tensor.dtensor import is_dtensor
+from qsubclass.tensor.modules import is_conv1d
 
 Filter = Callable[[nn.Module, str], bool]
 
 _NOT_LINEAR = "not the weight of a linear layer"
+_CONVOLUTION = "convolutions are not quantized"
 
 
-@dataclass(eq=False)
-class Target:
+@dataclass(frozen=True, eq=False)
+class Task:
     """A weight to quantize, and every place that holds it."""
 
     weight: Weight
-    config: RoundingConfig
+    config: Config
     places: list[Place]
     is_head: bool = False
+    automatic: bool = False
+    """Whether the plan's budget is yet to choose its width and group size"""
     token_weights: dict[int, float] = field(default_factory=dict)
     """How many times the tokens at these positions count"""
     cost: float | None = None
@@ -88,21 +90,34 @@ class Target:
     @property
     def needs_data(self) -> bool:
         static = self.config.activations == "int8_static"
-        return static or (isinstance(self.config, GPTQConfig) and not self.is_table)
+        return static or (self.config.wants_statistics and not self.is_table)
 
     @property
     def wants_gradients(self) -> bool:
-        weighs = self.wants_references and getattr(self.config, "weigh_tokens", False)
-        return weighs or isinstance(self.config, AutoConfig)
+        return self.automatic or (self.config.wants_token_weights and not self.is_table)
 
     @property
     def wants_references(self) -> bool:
-        return isinstance(self.config, GPTQConfig) and not self.config.fast and not self.is_table
+        return self.config.wants_references and not self.is_table
+
+    @property
+    def layer(self) -> Layer:
+        """The weight as formats and runtimes judge it."""
+        kinds = {
+            "embedding": self.is_looked_up,
+            "head": self.is_head,
+            "expert": self.weight.tensor.dim() == 3,
+            "conv1d": is_conv1d(self.places[0].module),
+        }
+        kind, name = next(filter(kinds.get, kinds), "linear"), self.weight.name
+        return Layer(name, name, Header(*self.shape, self.config.scheme), kind, len(self.keys) > 1)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Plan:
-    targets: list[Target] = field(default_factory=list)
+    """Each step of a run that changes the plan returns a new one."""
+
+    tasks: list[Task] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
     """Why each other weight stays as it is"""
     heads: list[Tensor] = field(default_factory=list)
@@ -110,18 +125,21 @@ class Plan:
     for_torchao: list[tuple[Place, Any]] = field(default_factory=list)
     unfit: dict[str, int] = field(default_factory=dict)
     """The size of each weight that the config covers, but that is no linear map"""
-    convolutions: set[str] = field(default_factory=set)
+    budgets: set[Budget] = field(default_factory=set)
+    """That of the automatic tasks, if there are any"""
 
-    def reason(self, name: str) -> str:
-        """Why a weight stays as it is, for a message."""
-        more = ", and convolutions are not quantized" if name in self.convolutions else ""
-        return self.skipped[name] + more
-
-    def drop(self, target: Target, reason: str, *, unfit: bool = True) -> None:
-        self.targets.remove(target)
-        self.skipped[target.weight.name] = reason
-        if unfit:
-            self.unfit[target.weight.name] = target.weight.tensor.numel()
+    def without(self, reasons: Mapping[Task, str], *, unfit: bool = True) -> "Plan":
+        """These tasks' weights stay float. Raises if nothing is left."""
+        sizes = {task.weight.name: task.weight.tensor.numel() for task in reasons if unfit}
+        plan = replace(
+            self,
+            tasks=[task for task in self.tasks if task not in reasons],
+            skipped=self.skipped | {task.weight.name: why for task, why in reasons.items()},
+            unfit=self.unfit | sizes,
+        )
+        if not plan.tasks and not plan.for_torchao:
+            raise _nothing_to_quantize(plan)
+        return plan
 
 
 def make_plan(model: nn.Module, config: Any, filter_fn: Filter | None) -> Plan:
@@ -145,17 +163,17 @@ def make_plan(model: nn.Module, config: Any, filter_fn: Filter | None) -> Plan:
     roles = Roles(model)
     for places in holders.values():
         _decide(places, rules, filter_fn, roles, plan)
-    if not plan.targets and not plan.for_torchao:
-        raise nothing_to_quantize(plan)
+    if len(plan.budgets) > 1:
+        raise ValueError("a gptq_auto's budget covers the whole model, so give only one")
     _check_not_offloaded(model, plan)
-    return plan
+    return plan.without({})
 
 
 def warn_of_surprises(plan: Plan) -> None:
     """Say where the plan is far from what the call seems to ask."""
     by_role: dict[str | None, list[str]] = {}
-    for target in plan.targets:
-        by_role.setdefault(target.overruled, []).append(target.weight.name)
+    for task in plan.tasks:
+        by_role.setdefault(task.overruled, []).append(task.weight.name)
     # A filter that takes nothing else surely means these.
     if by_role.pop(None, None) and by_role:
         picked = "; ".join(f"{listed(names, 8)} ({role})" for role, names in by_role.items())
@@ -165,23 +183,23 @@ def warn_of_surprises(plan: Plan) -> None:
             "{'*.layers.0': None, '*': ...}."
         )
     unfit = sum(plan.unfit.values())
-    fit = sum(target.weight.tensor.numel() for target in plan.targets)
+    fit = sum(task.weight.tensor.numel() for task in plan.tasks)
     fit += sum(getattr(place.module, place.attribute).numel() for place, _ in plan.for_torchao)
     if unfit > fit:
         largest = max(plan.unfit, key=plan.unfit.__getitem__)
         warn_once(
             f"{unfit / (unfit + fit):.0%} of the chosen weights stay float, such as "
-            f"{largest!r}: {plan.reason(largest)}. `report.skipped` lists them all."
+            f"{largest!r}: {plan.skipped[largest]}. `report.skipped` lists them all."
         )
 
 
-def unstreamed(model: nn.Module, targets: list[Target]) -> dict[str, nn.Parameter]:
-    streamed = {id(target.weight.tensor) for target in targets if target.weight.read}
+def unstreamed(model: nn.Module, tasks: list[Task]) -> dict[str, nn.Parameter]:
+    streamed = {id(task.weight.tensor) for task in tasks if task.weight.read}
     return {name: p for name, p in model.named_parameters() if id(p) not in streamed}
 
 
 def check_loaded(model: nn.Module, plan: Plan) -> None:
-    if blank := [name for name, p in unstreamed(model, plan.targets).items() if p.is_meta]:
+    if blank := [name for name, p in unstreamed(model, plan.tasks).items() if p.is_meta]:
         if _is_offloaded(model):
             raise _offloaded(blank[0])
         raise ValueError(
@@ -192,7 +210,7 @@ def check_loaded(model: nn.Module, plan: Plan) -> None:
 
 def _check_not_offloaded(model: nn.Module, plan: Plan) -> None:
     """A model on the meta device can be rounded, but not one whose float weights will return."""
-    places = [target.places[0] for target in plan.targets] + [at for at, _ in plan.for_torchao]
+    places = [task.places[0] for task in plan.tasks] + [at for at, _ in plan.for_torchao]
     blank = [place.name for place in places if getattr(place.module, place.attribute).is_meta]
     if blank and _is_offloaded(model):
         raise _offloaded(blank[0])
@@ -209,10 +227,10 @@ def _offloaded(name: str) -> ValueError:
     )
 
 
-def nothing_to_quantize(plan: Plan) -> ValueError:
+def _nothing_to_quantize(plan: Plan) -> ValueError:
     by_reason: dict[str, list[str]] = {}
-    for name in plan.skipped:
-        by_reason.setdefault(plan.reason(name), []).append(name)
+    for name, reason in plan.skipped.items():
+        by_reason.setdefault(reason, []).append(name)
     lines = ["nothing to quantize:" + ("" if by_reason else " the model has no linear layer")]
     for reason, (first, *others) in by_reason.items():
         lines.append(f"{first}{f' and {len(others)} more' if others else ''}: {reason}")
@@ -236,9 +254,7 @@ def _decide(
     if EMBEDDING in found and len(set(found)) > 1:
         role = "tied to an embedding"
     elif weight is None and role is None:
-        role = _NOT_LINEAR
-        if is_convolution(first.module):
-            plan.convolutions.add(first.name)
+        role = _CONVOLUTION if is_convolution(first.module) else _NOT_LINEAR
 
     choices: list[tuple[bool, bool, Any]] = []
     by_name = False
@@ -250,9 +266,7 @@ def _decide(
                 isinstance(place.module, nn.Embedding) and getattr(rules[pattern], "bits", 0) == 8
             )
             by_filter = filter_fn is not None and (int8 or as_weight(place, tensor) is not None)
-            by_budget = isinstance(rules[pattern], AutoConfig) and (
-                HEAD in found or EMBEDDING in found
-            )
+            by_budget = isinstance(rules[pattern], Budget) and (HEAD in found or EMBEDDING in found)
             by_name = by_name or by_budget or _names(pattern, place)
             choices.append((by_filter or _names(pattern, place), by_budget, rules[pattern]))
     # What names a shared weight outranks what merely matches it.
@@ -267,27 +281,32 @@ def _decide(
         plan.skipped[first.name] = role or unchosen
         if isinstance(tensor, AffineQuantizedTensor):
             plan.skipped[first.name] = "already quantized"
-        elif config is not None and role == _NOT_LINEAR:
+        elif config is not None and role in (_NOT_LINEAR, _CONVOLUTION):
             plan.unfit[first.name] = tensor.numel()
-    elif is_torchao_config(config):
+    elif not issubclass(type(config), Request):
         plan.for_torchao.append((first, config))
     elif tensor.numel() == 0:
         plan.skipped[first.name] = "empty"
     else:
-        overruled = None if by_name else role
-        plan.targets.append(Target(weight, config, places, HEAD in found, overruled=overruled))
-        _check(plan.targets[-1])
+        automatic, overruled = isinstance(config, Budget), None if by_name else role
+        if automatic:
+            plan.budgets.add(config)
+        own = config.like if automatic else config
+        task = Task(weight, own, places, HEAD in found, automatic, overruled=overruled)
+        _check(task)
+        plan.tasks.append(task)
     if HEAD in found:
         plan.heads.append(tensor)
 
 
 def _rules(config: Any) -> dict[str, Any]:
     rules = dict(config) if isinstance(config, Mapping) else {"*": config}
+    torchao = getattr(sys.modules.get("torchao.core.config"), "AOBaseConfig", Request)
     for pattern, value in rules.items():
         if not isinstance(pattern, str):
             raise TypeError(f"config's keys must be module-name patterns, not {pattern!r}")
         allowed = value is None and isinstance(config, Mapping)
-        if not (allowed or isinstance(value, RoundingConfig) or is_torchao_config(value)):
+        if not (allowed or isinstance(value, Request | torchao)):
             hint = f"; call it: {value.__name__}()" if hasattr(value, "__name__") else ""
             raise TypeError(
                 "config must be a config such as gptq_int4(), or a dict from patterns to configs "
@@ -332,10 +351,10 @@ def _check_patterns(rules: dict[str, Any], places: list[Place]) -> None:
             )
 
 
-def _check(target: Target) -> None:
-    name, tensor = target.weight.name, target.weight.tensor
+def _check(task: Task) -> None:
+    name, tensor = task.weight.name, task.weight.tensor
     if is_dtensor(tensor):
-        if target.needs_data:
+        if task.needs_data:
             raise ValueError(
                 f"{name!r} is a DTensor, which takes only configs that need no calibration: "
                 "quantize the model before sharding it"

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from qsubclass.affine import Affine
-from qsubclass.algorithms import Solution
-from qsubclass.pipeline.plan import Target
+from qsubclass.methods.base import Solution
+from qsubclass.pipeline.plan import Task
 from qsubclass.pipeline.solver import Inputs, Solved, Solver
 
 T = TypeVar("T")
@@ -92,15 +92,15 @@ class SharedSolver(Solver):
         self._ranks = ranks
         self._summed: WeakSet[Inputs] = WeakSet()
 
-    def solve(self, target: Target, part: int) -> Solved:
-        inputs, n = self.take(target, part), len(target.weight.matrix(part))
+    def solve(self, task: Task, part: int) -> Solved:
+        inputs, n = self.take(task, part), len(task.weight.matrix(part))
         if inputs not in self._summed:
             self._summed.add(inputs)
             self._sum(inputs, n)
         rows = self._ranks.share(n)
-        if target.config.per_tensor:  # that scale depends on every row, so one rank takes them all
+        if task.config.per_tensor:  # that scale depends on every row, so one rank takes them all
             rows = slice(0, n if self._ranks.rank == 0 else 0)
-        mine = self._solve_rows(target, part, inputs, rows) if rows.stop > rows.start else None
+        mine = self._solve_rows(task, part, inputs, rows) if rows.stop > rows.start else None
         shares = [share for share in self._ranks.gather(mine) if share is not None]
         squares: Any = tuple(map(sum, zip(*(share.squares for share in shares), strict=True)))
         whole = Solution(Affine.cat([share.affine for share in shares]), squares, shares[0].damping)

@@ -6,21 +6,18 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from qsubclass.affine import group_count
-from qsubclass.bits import word_count
 from qsubclass.diagnostics import format_size, require, table
+from qsubclass.models.info import active_experts
 from qsubclass.pipeline.plan import Plan
-from qsubclass.tensor import AffineQuantizedTensor
 
 _JSON_VERSION = 1
 _MAX_ROWS, _MAX_NOTES = 12, 5
 _HEAVY_HEADS = 0.4
-_HEADER_ENTRY = 72  # bytes that a safetensors header spends on a tensor, beside its name
 _COLUMNS = ("layers", "count", "method", "bits", "layout", "error", "rounding", "size")
 
 
@@ -30,7 +27,7 @@ class LayerReport:
 
     name: str
     method: str
-    """One of "gptq", "data-free" (GPTQ that saw no data) and "rounding" """
+    """Such as "gptq" or "rounding"; "data-free" for one that wanted data and saw none"""
     bits: int
     group_size: int
     activations: str | None
@@ -50,7 +47,7 @@ class LayerReport:
     """Calibration rows seen, without padding"""
     expert_tokens: tuple[int, ...] | None
     """Those of each expert. One with none was solved without data."""
-    cost: float | None = None
+    cost: float | None
     """For `gptq_auto`, what it was expected to add to the KL, or to the output's squared error"""
 
 
@@ -68,10 +65,10 @@ class Report:
     float_bytes: int
     """What the parameters that are still float take"""
     seconds: float
-    float_heads: dict[str, float] = field(default_factory=dict)
+    float_heads: dict[str, float]
     """For each output head left in float, its share of the weight bytes that one token reads"""
-    disk_bytes: int | None = None
-    """The size of the whole model's weights file; an estimate, unless the command line saved it"""
+    disk_bytes: int
+    """The size of the whole model's weights file; an estimate, unless a `Job` saved it"""
 
     @property
     def bytes(self) -> int:
@@ -171,11 +168,8 @@ class Report:
             f"{format_size(before)} to {format_size(self.bytes)}; {format_size(self.float_bytes)} "
             f"({self.float_share:.0%}) left in float. Calibration: {self.calibration}."
         ]
-        if self.disk_bytes is not None:
-            megabytes = f" ({self.disk_bytes / 1e6:,.1f} MB)" * (self.disk_bytes >= 10**6)
-            lines.append(
-                f"The whole model takes {format_size(self.disk_bytes)}{megabytes} on disk."
-            )
+        megabytes = f" ({self.disk_bytes / 1e6:,.1f} MB)" * (self.disk_bytes >= 10**6)
+        lines.append(f"The whole model takes {format_size(self.disk_bytes)}{megabytes} on disk.")
         if len(self.widths) > 1:
             widths = describe_widths((layer.bits, math.prod(layer.shape)) for layer in self.layers)
             lines.append(f"Widths: {widths}.")
@@ -216,7 +210,7 @@ class Report:
         for name, config in self.by_torchao.items():
             names[f"By torchao ({config})"].append(name)
         for layer in self.layers:
-            if layer.method == "gptq" and 0 in (layer.expert_tokens or ()):
+            if layer.damping is not None and 0 in (layer.expert_tokens or ()):
                 names["Some experts saw no data"].append(layer.name)
         notes = [
             f"{title}: {', '.join(some[:2])}" + (f" and {len(some) - 2} more" if some[2:] else "")
@@ -243,12 +237,12 @@ def float_heads(model: nn.Module, plan: Plan) -> dict[str, float]:
 
     A token reads one row of a lookup table, and only the experts that it is sent to.
     """
-    active = getattr(getattr(model, "config", None), "num_experts_per_tok", None)
+    active = active_experts(model)
     read: dict[int, float] = {}
     heads: dict[str, int] = {}
     for path, module in model.named_modules():
         for weight in () if isinstance(module, nn.Embedding) else module.parameters(recurse=False):
-            sparse = isinstance(active, int) and weight.dim() == 3 and "expert" in path
+            sparse = active and weight.dim() == 3 and "expert" in path
             read[id(weight)] = weight.nbytes * (active / len(weight) if sparse else 1)  # type: ignore[operator]
             is_head = any(weight is head for head in plan.heads)
             if is_head and type(weight) is nn.Parameter and path in plan.skipped:
@@ -266,33 +260,6 @@ def describe_widths(layers: Iterable[tuple[int, int]]) -> str:
         f"{bits} bits in {len(some)} layer{'s' * (len(some) != 1)} ({sum(some) / total:.0%})"
         for bits, some in sorted(sizes.items())
     )
-
-
-def disk_bytes(model: nn.Module) -> int:
-    """`Report.disk_bytes`: by `save_pretrained` for a transformers model, otherwise by `save`."""
-    pretrained = hasattr(model, "save_pretrained")
-    state = model.state_dict(keep_vars=True)
-    unique = {id(t): (name, t) for name, t in state.items() if isinstance(t, Tensor)}
-    total = 0
-    for name, tensor in unique.values():
-        sizes = _inner_bytes(tensor)
-        if isinstance(tensor, AffineQuantizedTensor):  # files have no layout's padding
-            k, (bits, group_size, symmetric, _) = tensor.spec.k, tensor.spec.scheme
-            rows, groups = tensor.numel() // k, group_count(k, group_size)
-            # compressed-tensors has 16-bit scales, and a tensor for the shape.
-            scale = 2 if pretrained else tensor.parts.scales.dtype.itemsize
-            sizes = [4 * rows * word_count(k, bits), rows * groups * scale, 16]
-            sizes += [] if symmetric else [rows * groups * (bits if pretrained else 8) // 8]
-        total += sum(sizes) + len(sizes) * (len(name) + _HEADER_ENTRY)
-    return total
-
-
-def _inner_bytes(tensor: Any) -> list[int]:
-    """The sizes of the plain tensors that a tensor is made of."""
-    if not hasattr(tensor, "__tensor_flatten__"):
-        return [0 if nn.parameter.is_lazy(tensor) else tensor.numel() * tensor.itemsize]
-    inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
-    return [size for part in inner if isinstance(part, Tensor) for size in _inner_bytes(part)]
 
 
 def _span(values: list[int]) -> str:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from qsubclass.calibration.weights import Weight
+from qsubclass.models.info import output_head
 from qsubclass.tensor.modules import is_conv1d
 
 HEAD, ROUTER, EMBEDDING = "output head", "router", "embedding"
@@ -74,16 +75,12 @@ class Roles:
 
     def __init__(self, model: nn.Module) -> None:
         self._parents = {child: parent for parent in model.modules() for child in parent.children()}
-        self._heads = set()
+        self._heads: set[nn.Module | None] = set()
         for path, module in model.named_modules():
             if path.rpartition(".")[2] in HEAD_NAMES:  # a head of several layers ends in its last
                 linears = [inner for inner in module.modules() if isinstance(inner, nn.Linear)]
                 self._heads.update(linears[-1:])
-            if hasattr(module, "get_output_embeddings"):
-                try:
-                    self._heads.add(module.get_output_embeddings())  # type: ignore[operator]
-                except (AttributeError, NotImplementedError):
-                    continue
+            self._heads.add(output_head(module))
 
     def of(self, place: Place) -> str | None:
         module, last = place.module, place.path.rpartition(".")[2]

@@ -8,16 +8,17 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from qsubclass.diagnostics import usable_device
+from qsubclass.diagnostics import parse_size, usable_device
+from qsubclass.formats.sizes import model_bytes
 from qsubclass.pipeline import journal, memory
 from qsubclass.pipeline.allocate import allocate, check_budget
 from qsubclass.pipeline.data import Sampler, read_data
 from qsubclass.pipeline.install import check_installable, install
-from qsubclass.pipeline.measure import measure
+from qsubclass.pipeline.measure import informed, measure
 from qsubclass.pipeline.pack import pack
 from qsubclass.pipeline.plan import Filter, Plan, check_loaded, make_plan, warn_of_surprises
 from qsubclass.pipeline.ranks import Ranks, SharedSolver
-from qsubclass.pipeline.report import Report, disk_bytes, float_heads
+from qsubclass.pipeline.report import Report, float_heads
 from qsubclass.pipeline.solve import solve
 from qsubclass.pipeline.solver import Solver
 from qsubclass.storage.reading import PathLike
@@ -35,7 +36,7 @@ class Options:
     ranks: Ranks = field(default_factory=Ranks)
 
     def __post_init__(self) -> None:
-        self.memory = None if self.memory is None else memory.parse_size(self.memory)
+        self.memory = None if self.memory is None else parse_size(self.memory)
         self.device = None if self.device is None else usable_device(self.device)
 
 
@@ -73,13 +74,15 @@ def run(
         solver = SharedSolver(device, ranks) if ranks.count > 1 else Solver(device)
         resumed = journal.resuming(solver, model, plan, data.batches, options.work_dir, ranks)
 
-        if any(target.wants_gradients for target in plan.targets):
+        if any(task.wants_gradients for task in plan.tasks):
             step = partial(measure, model, plan, data.batches, device, budget, ranks)
-            measured = step() if resumed is solver else resumed.remembered(step)  # type: ignore[union-attr]
-            allocate(model, plan, measured)
-        solutions = solve(model, plan, data, resumed, device, budget, ranks)
+            findings = step() if resumed is solver else resumed.remembered(step)  # type: ignore[union-attr]
+            plan = informed(plan, findings)
+            if plan.budgets:
+                plan = allocate(model, plan, findings["costs"])
+        plan, solutions = solve(model, plan, data, resumed, device, budget, ranks)
         warn_of_surprises(plan)  # the pass may have left more weights float
-        packed = [pack(target, solutions.pop(target.weight.name)) for target in plan.targets]
+        packed = [pack(task, solutions.pop(task.weight.name)) for task in plan.tasks]
 
     float_bytes = install(model, plan, [tensor for tensor, _ in packed])
     return Report(
@@ -90,7 +93,7 @@ def run(
         float_bytes=float_bytes,
         seconds=time.perf_counter() - started,
         float_heads=float_heads(model, plan),
-        disk_bytes=disk_bytes(model),
+        disk_bytes=model_bytes(model),
     )
 
 
@@ -99,7 +102,7 @@ def _planned(
 ) -> Plan:
     plan = make_plan(model, config, filter_fn)
     check_installable(model, plan)
-    check_budget(model, plan)
+    plan = check_budget(model, plan)
     if stream:
         stream.attach(plan)
     return plan

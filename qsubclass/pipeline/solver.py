@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from qsubclass.affine import Affine
-from qsubclass.algorithms import Solution, Statistics, solve
 from qsubclass.bits import pack_bits, unpack_bits
 from qsubclass.calibration.samples import Sample
-from qsubclass.config import GPTQConfig
-from qsubclass.pipeline.plan import Target
+from qsubclass.methods.base import Solution
+from qsubclass.methods.hessian import Statistics
+from qsubclass.pipeline.plan import Task
 
 
 @dataclass(eq=False)
@@ -37,29 +37,27 @@ class Solved(NamedTuple):
 
 
 class Solver:
-    """A matrix is a target and the number of one of its parts."""
+    """A matrix is a task and the number of one of its parts."""
 
     def __init__(self, device: torch.device | None) -> None:
         self._device = device
-        self._inputs: dict[tuple[Target, int], Inputs] = {}
+        self._inputs: dict[tuple[Task, int], Inputs] = {}
         self._last: tuple[object, Inputs] | None = None
 
-    def observe(
-        self, target: Target, part: int, samples: Iterable[Sample], as_before: bool
-    ) -> None:
+    def observe(self, task: Task, part: int, samples: Iterable[Sample], as_before: bool) -> None:
         """Add to the matrix's statistics. `as_before`: the samples are those of the last call."""
-        gptq = isinstance(target.config, GPTQConfig)
-        static = target.config.activations == "int8_static"
-        wants = (gptq, target.wants_references, static, target.token_weights)
+        sums = task.config.wants_statistics
+        static = task.config.activations == "int8_static"
+        wants = (sums, task.wants_references, static, task.token_weights)
         if as_before and self._last is not None and self._last[0] == wants:
-            self._inputs[target, part] = self._last[1]
+            self._inputs[task, part] = self._last[1]
             return
         self.release()
-        weight = self._weight(target, part).float()
-        if (target, part) not in self._inputs:
-            statistics = Statistics(weight.shape[1], weight.device) if gptq else None
-            self._inputs[target, part] = Inputs(statistics)
-        inputs = self._inputs[target, part]
+        weight = self._weight(task, part).float()
+        if (task, part) not in self._inputs:
+            statistics = Statistics(weight.shape[1], weight.device) if sums else None
+            self._inputs[task, part] = Inputs(statistics)
+        inputs = self._inputs[task, part]
         for sample in samples:
             inputs.tokens += len(sample.inputs)
             if static:
@@ -67,8 +65,8 @@ class Solver:
                 inputs.extremes = (min(low, inputs.extremes[0]), max(high, inputs.extremes[1]))
             if inputs.statistics is None:
                 continue
-            sample = sample.weighted(target.token_weights)
-            if not target.wants_references:
+            sample = sample.weighted(task.token_weights)
+            if not task.wants_references:
                 inputs.statistics.add(sample.inputs)
             elif sample.stream is None:
                 inputs.statistics.add(sample.inputs, sample.reference)
@@ -80,27 +78,25 @@ class Solver:
         """Free the last statistics, which the next matrix then cannot share."""
         self._last = None
 
-    def take(self, target: Target, part: int) -> Inputs:
+    def take(self, task: Task, part: int) -> Inputs:
         """What was observed of the matrix since it was last taken."""
-        return self._inputs.pop((target, part), Inputs(None))
+        return self._inputs.pop((task, part), Inputs(None))
 
-    def solve(self, target: Target, part: int) -> Solved:
-        inputs = self.take(target, part)
+    def solve(self, task: Task, part: int) -> Solved:
+        inputs = self.take(task, part)
         return Solved(
-            self._solve_rows(target, part, inputs, slice(None)), inputs.tokens, inputs.extremes
+            self._solve_rows(task, part, inputs, slice(None)), inputs.tokens, inputs.extremes
         )
 
-    def _solve_rows(self, target: Target, part: int, inputs: Inputs, rows: slice) -> Solution:
-        weight = self._weight(target, part)
+    def _solve_rows(self, task: Task, part: int, inputs: Inputs, rows: slice) -> Solution:
+        weight = self._weight(task, part)
         try:
-            solution = solve(weight, inputs.statistics, target.config, rows)
+            solution = task.config.solve(weight, inputs.statistics, rows)
         except OverflowError as error:
-            raise ValueError(f"{target.label(part)}: {error}") from None
-        affine = replace(
-            solution.affine, codes=pack_bits(solution.affine.codes, target.config.bits)
-        )
+            raise ValueError(f"{task.label(part)}: {error}") from None
+        affine = replace(solution.affine, codes=pack_bits(solution.affine.codes, task.config.bits))
         return solution._replace(affine=affine if weight.is_meta else affine.map(Tensor.cpu))
 
-    def _weight(self, target: Target, part: int) -> Tensor:
-        values = target.weight.values(part)
-        return values if values.is_meta else values.to(self._device or target.weight.device)
+    def _weight(self, task: Task, part: int) -> Tensor:
+        values = task.weight.values(part)
+        return values if values.is_meta else values.to(self._device or task.weight.device)

@@ -110,6 +110,11 @@ class TensorFiles:
                 raise self.error(name, f"has the unsupported dtype {header.get_dtype()}")
             self.entries[name] = Entry(file, _DTYPES[header.get_dtype()], tuple(header.get_shape()))
 
+    @property
+    def disk_bytes(self) -> int:
+        """The size of the files, with their headers."""
+        return sum(file.stat().st_size for file in {entry.file for entry in self.entries.values()})
+
     def error(self, name: str, cause: str) -> CheckpointError:
         file = self.entries[name].file if name in self.entries else self.path
         return CheckpointError(f"{file}: tensor {name!r} {cause}")

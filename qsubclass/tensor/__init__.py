@@ -1,10 +1,8 @@
 """`AffineQuantizedTensor` and its table of aten ops."""
 
 from qsubclass.tensor import (  # noqa: F401
-    casting,
     collectives,
     copies,
-    data_parallel,
     memory,
     pickling,
     products,

@@ -9,7 +9,7 @@ from torch import Tensor
 from qsubclass.affine import FLOAT_DTYPES
 from qsubclass.diagnostics import warn_once
 from qsubclass.layouts import fastest_layout
-from qsubclass.tensor import storage
+from qsubclass.tensor import storage, upstream
 from qsubclass.tensor.fallback import unsupported
 from qsubclass.tensor.storage import Parts
 from qsubclass.tensor.subclass import (
@@ -96,7 +96,7 @@ def copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
 def _in_form_of(target: AffineQuantizedTensor, source: AffineQuantizedTensor) -> Parts:
     """The source's values as parts that fit the target's exactly."""
     ours, theirs = target.spec, source.spec
-    scale_dtype = target._scales.dtype
+    scale_dtype = target.parts.scales.dtype
 
     def refuse(reason: str) -> ValueError:
         return ValueError(
@@ -110,10 +110,10 @@ def _in_form_of(target: AffineQuantizedTensor, source: AffineQuantizedTensor) ->
     symmetric = ours.scheme.symmetric and theirs.scheme.symmetric
     if ours.scheme != theirs.scheme._replace(symmetric=symmetric):
         raise refuse("their schemes differ")
-    if (target._order is None) != (source._order is None):
+    if (target.parts.order is None) != (source.parts.order is None):
         raise refuse("only one has act-order")
     alike = ours.layout == theirs.layout and ours.scheme == theirs.scheme
-    if alike and scale_dtype == source._scales.dtype:
+    if alike and scale_dtype == source.parts.scales.dtype:
         return source.parts
 
     def convert(affine: Any) -> Any:
@@ -127,7 +127,7 @@ def _in_form_of(target: AffineQuantizedTensor, source: AffineQuantizedTensor) ->
 
 @implements(aten.is_pinned.default)
 def is_pinned(w: AffineQuantizedTensor, device: torch.device | None = None) -> bool:
-    return w._codes.is_pinned()
+    return w.parts.codes.is_pinned()
 
 
 @implements(aten._pin_memory.default)
@@ -140,6 +140,25 @@ def equal(a: Tensor, b: Tensor) -> bool:
     """Without a warning: transformers compares tied weights as it loads them."""
     dense = (w.dequantize() if isinstance(w, AffineQuantizedTensor) else w for w in (a, b))
     return torch.equal(*dense)
+
+
+@implements(upstream.can_assign_data, table=TORCH_FUNCTIONS)
+def can_assign_data(old: Tensor, new: Tensor) -> bool:
+    return type(old) is type(new) and upstream.can_assign_data(old, new)
+
+
+@implements(Tensor.data.__set__, table=TORCH_FUNCTIONS)  # type: ignore[attr-defined]
+def set_data(target: Tensor, source: Tensor) -> None:
+    """PyTorch's own setter would swap the wrapper's metadata and leave the parts behind."""
+    if not (
+        isinstance(target, AffineQuantizedTensor) and isinstance(source, AffineQuantizedTensor)
+    ):
+        raise unsupported("Assigning `.data` between a quantized and a float tensor")
+    source.__class__ = AffineQuantizedTensor
+    target.data = source
+    vars(target).pop("signature", None)
+    target.hold(source.parts, source.spec)
+    target._write_back = source._write_back
 
 
 @implements(Tensor.requires_grad_, table=TORCH_FUNCTIONS)

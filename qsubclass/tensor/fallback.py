@@ -4,7 +4,7 @@ One that reads a weight runs on its dequantized values, and warns. One that view
 `FloatView`. One that writes to it is refused.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,8 +19,13 @@ _FACTORIES = {
     *(f"aten::new_{kind}" for kind in ("empty", "empty_strided", "zeros", "ones", "full")),
     *(f"aten::{kind}_like" for kind in ("empty", "zeros", "ones", "full", "rand", "randn")),
 }
-# Code that cuts or joins weights in order to keep them: a float result would be no use to it.
-_KEEP_PACKED = ("torch.distributed.", "qsubclass.hf.")
+
+
+class Caller:
+    """`integrations/callers.py` fills this in."""
+
+    keeps_packed: Callable[[], bool] = bool
+    """Whether it cuts or joins weights in order to keep them, and has no use for a float result"""
 
 
 class NoPackedFormError(NotImplementedError):
@@ -47,7 +52,7 @@ def fall_back(op: Any, args: Any, kwargs: Any, refusal: NoPackedFormError | None
     """Run `op` without a packed form. `refusal` is what its handler said, if it has one."""
     if any(isinstance(t, Encoded) for t in tree_leaves(upstream.written(op, args, kwargs))):
         raise refusal or unsupported(f"{op}, which writes to the weight,")
-    if isinstance(refusal, MisfitError) and upstream.caller().startswith(_KEEP_PACKED):
+    if isinstance(refusal, MisfitError) and Caller.keeps_packed():
         raise refusal
     if op.is_view and isinstance(args[0], Encoded):
         return _view(op, args[0], args[1:], kwargs)

@@ -4,9 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from qsubclass.tensor import upstream
 from qsubclass.tensor.fallback import read, read_only_array
-from qsubclass.tensor.subclass import TORCH_FUNCTIONS, AffineQuantizedTensor, implements
+from qsubclass.tensor.subclass import TORCH_FUNCTIONS, implements
 
 
 @implements(Tensor.tolist, table=TORCH_FUNCTIONS)
@@ -32,11 +31,3 @@ def storage(w: Tensor) -> Any:
         "a quantized weight is several packed tensors, and has no one storage. To write a "
         "safetensors file, call `qsubclass.save(model, path)`; torch.save takes a state dict."
     )
-
-
-@implements(Tensor.element_size, table=TORCH_FUNCTIONS)
-def element_size(w: AffineQuantizedTensor) -> Any:
-    """transformers sizes a model by numel · element_size, and takes fractions of a byte."""
-    if w.numel() and upstream.caller().startswith("transformers.modeling_utils."):
-        return w.nbytes / w.numel()
-    return NotImplemented

@@ -1,10 +1,12 @@
 """Any module's tensors, by name: finding them, and putting replacements in."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
 from qsubclass.tensor.dtensor import check_not_fsdp, local, map_shard
 from qsubclass.tensor.subclass import AffineQuantizedTensor
@@ -84,6 +86,21 @@ def assign(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
     for name, tensor in tensors.items():
         path, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(path), attribute, tensor)
+
+
+@contextmanager
+def restored_on_error(model: nn.Module) -> Iterator[None]:
+    """Puts back each module's attributes, and what its lists and dicts held."""
+    states = [vars(module) for module in model.modules() if not isinstance(module, ScriptModule)]
+    members = [value for state in states for value in state.values() if type(value) in (list, dict)]
+    before = [(container, container.copy()) for container in states + members]
+    try:
+        yield
+    except BaseException:
+        for container, contents in before:
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(contents)
+        raise
 
 
 def dequantize_(model: nn.Module) -> None:

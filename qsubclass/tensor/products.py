@@ -28,12 +28,18 @@ def fused_linear(x: Tensor, w: AffineQuantizedTensor, bias: Tensor | None = None
         return fused_linear(x, w).add_(bias)
     if x.requires_grad and unfused.beats_fused(x, w):  # inference always takes the same kernel
         return unfused.linear(x, w, bias)
-    if w._order is not None:
-        x = x.index_select(-1, w._order)
-    bits, group_size, _, _ = spec.scheme
+    parts, scheme = w.parts, spec.scheme
     int8_inputs = spec.int8_inputs and _may_round_inputs()
-    tensors = w._codes, w._scales, w._zeros, bias, w._input_grid if int8_inputs else None
-    return spec.layout.op(x, *tensors, spec.n, bits, group_size, int8_inputs)
+    tensors = (
+        parts.codes,
+        parts.scales,
+        parts.zeros,
+        bias,
+        parts.input_grid if int8_inputs else None,
+    )
+    return spec.layout.op(
+        parts.prepare(x), *tensors, spec.n, scheme.bits, scheme.group_size, int8_inputs
+    )
 
 
 def _mismatch(x: Tensor, w: AffineQuantizedTensor) -> RuntimeError:
@@ -141,7 +147,9 @@ def grouped_mm(
     parts = w.parts if int8_inputs else w.parts._replace(input_grid=None)
     scheme = spec.n, spec.scheme.bits, spec.scheme.group_size, int8_inputs
     assert offs is not None
-    return multiply_experts(x, offs, spec.layout.name, *parts, *scheme)
+    return multiply_experts(
+        x, offs, spec.layout.name, *parts.packed, parts.order, parts.input_grid, *scheme
+    )
 
 
 @implements(aten.embedding.default)
@@ -154,11 +162,7 @@ def embedding(w: AffineQuantizedTensor, indices: Tensor, *backward_options: Any)
     whole = (indices.is_cpu and layout.name in FUSED_LAYOUTS) or torch.compiler.is_exporting()
     lookup = layout.embedding_op if whole else layout.reference_embedding
     sizes = spec.n, spec.k, spec.scheme.bits, spec.scheme.group_size
-    rows = lookup(indices, w._codes, w._scales, w._zeros, *sizes, spec.dtype)
-    if w._order is None:
-        return rows
-    columns = torch.arange(spec.k, device=rows.device)  # not argsort, which ExecuTorch lacks
-    return rows.index_select(-1, columns.scatter(0, w._order.long(), columns))
+    return w.parts.restore(lookup(indices, *w.parts.packed, *sizes, spec.dtype))
 
 
 # In eager mode `linear` reaches `__torch_dispatch__` as two calls, `t` and `mm`, which cost more
@@ -176,7 +180,7 @@ def _needs_aten(x: Tensor, bias: Tensor | None) -> bool:
 
 def _autocast(w: AffineQuantizedTensor) -> AffineQuantizedTensor:
     """`w` in autocast's dtype. Autocast's own cast would copy the packed weight on every call."""
-    device = w._codes.device.type
+    device = w.parts.codes.device.type
     if device == "meta" or not torch.is_autocast_enabled(device):
         return w
     return w.with_parts(w.parts, dtype=torch.get_autocast_dtype(device))

@@ -40,6 +40,25 @@ class Parts(NamedTuple):
     input_grid: Tensor | None = None
     """float32 [2], for static int8 activations: their scale and zero point."""
 
+    @property
+    def packed(self) -> Packed:
+        """Those that lie in the layout's order. The others are about the inputs."""
+        return Packed(self.codes, self.scales, self.zeros)
+
+    def with_packed(self, packed: Packed) -> "Parts":
+        return self._replace(**packed._asdict())
+
+    def prepare(self, x: Tensor) -> Tensor:
+        """The one step on inputs [..., K]: after it, they meet the packed columns."""
+        return x if self.order is None else x.index_select(-1, self.order)
+
+    def restore(self, rows: Tensor) -> Tensor:
+        """The transpose of `prepare`: from packed columns [..., K] to the weight's own."""
+        if self.order is None:
+            return rows
+        columns = torch.arange(rows.shape[-1], device=rows.device)  # ExecuTorch has no argsort
+        return rows.index_select(-1, columns.scatter(0, self.order.long(), columns))
+
     def map(self, fn: Callable[[Tensor], Tensor]) -> "Parts":
         return Parts._make(None if part is None else fn(part) for part in self)
 
@@ -50,15 +69,15 @@ class Parts(NamedTuple):
 def pack(affine: Affine, layout: Layout, input_grid: Tensor | None) -> Parts:
     """Pack one matrix. Sorting act-order columns by group spares every kernel from `g_idx`."""
     if affine.g_idx is None:
-        return Parts(*layout.pack(affine), None, input_grid)
+        return Parts(**layout.pack(affine)._asdict(), input_grid=input_grid)
     order = affine.g_idx.argsort(stable=True)
     by_group = replace(affine, codes=affine.codes.index_select(1, order), g_idx=None)
-    return Parts(*layout.pack(by_group), order.int(), input_grid)
+    return pack(by_group, layout, input_grid)._replace(order=order.int())
 
 
 def unpack(parts: Parts, spec: Spec) -> Affine:
     """The inverse of `pack`."""
-    affine = spec.layout.unpack(Packed(*parts[:3]), spec.n, spec.k, spec.scheme)
+    affine = spec.layout.unpack(parts.packed, spec.n, spec.k, spec.scheme)
     if parts.order is None:
         return affine
     position = parts.order.argsort()

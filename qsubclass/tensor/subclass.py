@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import operator
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -11,15 +12,13 @@ import torch
 from torch import Tensor
 
 from qsubclass.affine import FLOAT_DTYPES, Affine, narrow_scales
-from qsubclass.algorithms import solve_without_data
 from qsubclass.bits import compact
-from qsubclass.config import RoundingConfig
 from qsubclass.layouts import Layout, Scheme, check_layout, fastest_layout
 from qsubclass.layouts.base import Activations
+from qsubclass.methods.base import Config
 from qsubclass.tensor import storage
 from qsubclass.tensor.dtensor import is_dtensor, quantize_shards
 from qsubclass.tensor.fallback import Encoded, NoPackedFormError, fall_back
-from qsubclass.tensor.fallback import unsupported as unsupported
 from qsubclass.tensor.storage import Parts, Spec
 from qsubclass.tensor.upstream import decompose
 
@@ -27,16 +26,18 @@ Handler = Callable[..., Any]
 ATEN_OPS: dict[Any, Handler] = {}
 """Handlers for `__torch_dispatch__`, by op; or by name, for one that torch defines only later."""
 TORCH_FUNCTIONS: dict[Any, Handler] = {}
-"""Handlers for `__torch_function__`, and by name for FSDP's hooks. One that returns NotImplemented
-leaves the call to aten."""
+"""Handlers for `__torch_function__`. One that returns NotImplemented leaves the call to aten."""
 
 _PART_NAMES = tuple(f"_{field}" for field in Parts._fields)
+_get_parts = operator.attrgetter(*_PART_NAMES)
 
 
 def implements(*ops: Any, table: dict[Any, Handler] = ATEN_OPS) -> Callable[[Handler], Handler]:
     """Decorator: the function handles these ops, taking their arguments."""
 
     def register(handler: Handler) -> Handler:
+        if taken := [op for op in ops if op in table]:
+            raise ValueError(f"{taken[0]} has a handler already")
         table.update(dict.fromkeys(ops, handler))
         return handler
 
@@ -52,11 +53,6 @@ class AffineQuantizedTensor(Encoded):
     """
 
     spec: Spec
-    _codes: Tensor
-    _scales: Tensor
-    _zeros: Tensor | None
-    _order: Tensor | None
-    _input_grid: Tensor | None
     _write_back: Callable[[Parts], None] | None = None
     """For a slice that had to be repacked: passes a `copy_` on to the tensor that it came from."""
 
@@ -66,9 +62,12 @@ class AffineQuantizedTensor(Encoded):
         self = Tensor._make_wrapper_subclass(
             cls, shape, stride, dtype=spec.dtype, device=parts.codes.device
         )
-        self.spec = spec
-        self._codes, self._scales, self._zeros, self._order, self._input_grid = parts
+        self.hold(parts, spec)
         return self
+
+    def hold(self, parts: Parts, spec: Spec) -> None:
+        """Each part is also an attribute, since PyTorch flattens a subclass by those."""
+        vars(self).update(zip(_PART_NAMES, parts, strict=True), spec=spec)
 
     def __init__(self, *args: Any) -> None:
         pass
@@ -76,11 +75,16 @@ class AffineQuantizedTensor(Encoded):
     # Making one
 
     @classmethod
-    def from_float(cls, weight: Tensor, config: RoundingConfig) -> "AffineQuantizedTensor":
+    def from_float(cls, weight: Tensor, config: Config) -> "AffineQuantizedTensor":
         """Quantize an [N, K] or [E, N, K] weight without data; `weight` is left as it is.
 
         A DTensor gives a DTensor of quantized shards.
         """
+        if not isinstance(config, Config):
+            raise TypeError(
+                "config must be one weight's, such as gptq_int4(). gptq_auto shares out a whole "
+                "model's bits: call qsubclass.quantize_"
+            )
         if is_dtensor(weight):
             local = functools.partial(cls.from_float, config=config)
             return quantize_shards(weight, local, config.group_size, config.per_tensor)  # type: ignore[return-value]
@@ -94,7 +98,7 @@ class AffineQuantizedTensor(Encoded):
         if config.activations == "int8_static":
             raise ValueError("static activations need data: use quantize_(..., calibration=...)")
         matrices = [
-            solve_without_data(one, config).within(weight.dtype)
+            config.without_data(one).within(weight.dtype)
             for one in weight.reshape(-1, *weight.shape[-2:])
         ]
         affine = matrices if weight.dim() == 3 else matrices[0]
@@ -168,7 +172,7 @@ class AffineQuantizedTensor(Encoded):
 
     @property
     def parts(self) -> Parts:
-        return Parts(self._codes, self._scales, self._zeros, self._order, self._input_grid)
+        return Parts._make(_get_parts(self))
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
@@ -245,16 +249,6 @@ class AffineQuantizedTensor(Encoded):
         # Under inference_mode, composite ops such as `matmul` and `chunk` arrive whole.
         result = decompose(func, *args, **kwargs)
         return fall_back(func, args, kwargs) if result is NotImplemented else result
-
-    def fsdp_pre_all_gather(
-        self, mesh: Any, shape: torch.Size, stride: Any, module: Any, policy: Any
-    ) -> Any:
-        return TORCH_FUNCTIONS["fsdp_pre_all_gather"](self, mesh.size(), shape)
-
-    def fsdp_post_all_gather(
-        self, gathered: Sequence[Tensor], metadata: Any, dtype: torch.dtype, *, out: Any = None
-    ) -> Any:
-        return TORCH_FUNCTIONS["fsdp_post_all_gather"](gathered, metadata, dtype, out)
 
     def __tensor_flatten__(self) -> tuple[list[str], Spec]:
         return [name for name in _PART_NAMES if getattr(self, name) is not None], self.spec

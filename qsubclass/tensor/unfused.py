@@ -52,8 +52,7 @@ def _matrix_over_outputs(a: Tensor, parts: Parts, spec: Spec) -> Tensor:
     total = next(products)
     for product in products:
         total = total.float().add_(product)
-    total = total.to(a.dtype)
-    return total if parts.order is None else total.index_select(-1, parts.order.argsort())
+    return parts.restore(total.to(a.dtype))
 
 
 def beats_fused(x: Tensor, w: AffineQuantizedTensor) -> bool:
@@ -69,8 +68,7 @@ def beats_fused(x: Tensor, w: AffineQuantizedTensor) -> bool:
 
 def linear(x: Tensor, w: AffineQuantizedTensor, bias: Tensor | None) -> Tensor:
     """x [..., K] times the stored [N, K] matrix, transposed, plus bias [N]; all in bfloat16."""
-    if w.parts.order is not None:
-        x = x.index_select(-1, w.parts.order)
+    x = w.parts.prepare(x)
     products = [
         dense.linear(x, block, None if bias is None else bias[rows], rough=True)
         for rows, block in _blocks(w.parts, w.spec, x.dtype)
@@ -94,5 +92,5 @@ def _blocks(parts: Parts, spec: Spec, dtype: torch.dtype) -> Iterator[tuple[slic
     height = max(1, _VALUES_AT_ONCE // spec.k)
     for start in range(0, spec.n, height):
         rows = torch.arange(start, min(start + height, spec.n), device="cpu")
-        block = spec.layout.embedding_op(rows, *parts[:3], *sizes, dtype)
+        block = spec.layout.embedding_op(rows, *parts.packed, *sizes, dtype)
         yield slice(start, start + height), block

@@ -1,6 +1,5 @@
 """The private parts of PyTorch that we use."""
 
-import sys
 import weakref
 from typing import Any
 
@@ -12,7 +11,6 @@ NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 can_assign_data = torch._has_compatible_shallow_copy_type
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-_DISPATCH = ("qsubclass.tensor.", "torch._", "torch.functional", "torch.overrides", "torch.utils._")
 
 
 any_autocast = torch._C._is_any_autocast_enabled  # the public query needs a device
@@ -54,18 +52,6 @@ def written(op: Any, args: Any, kwargs: Any) -> list[Any]:
 def has_values(tensor: torch.Tensor) -> bool:
     """False on the meta device, and in a trace."""
     return not (tensor.is_meta or is_fake(tensor))
-
-
-def caller() -> str:
-    """The function that called the tensor, as "module.function".
-
-    Some libraries mean something particular by an ordinary call, and offer no hook in its place:
-    FSDP's `new_zeros` asks for room for a shard, and a model's asks for float zeros.
-    """
-    frame: Any = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_DISPATCH):
-        frame = frame.f_back
-    return f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}"
 
 
 def is_fsdp_managed(module: torch.nn.Module) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 from qsubclass.affine import Affine
 from qsubclass.layouts import check_layout, fastest_layout
 from qsubclass.tensor import storage, upstream
-from qsubclass.tensor.fallback import MisfitError, unsupported
+from qsubclass.tensor.fallback import Caller, MisfitError, unsupported
 from qsubclass.tensor.storage import Parts, Spec
 from qsubclass.tensor.subclass import AffineQuantizedTensor, implements
 
@@ -130,7 +130,7 @@ def stack(tensors: Sequence[AffineQuantizedTensor], dim: int = 0) -> Tensor:
     first = _first_of_alike(tensors, "stack")
     if dim not in (0, -3) or any(w.shape != first.shape[-2:] for w in tensors):
         raise unsupported("Stacking anything but matrices of one shape along axis 0")
-    if len({(w.spec.scheme, w._order is None) for w in tensors}) > 1:
+    if len({(w.spec.scheme, w.parts.order is None) for w in tensors}) > 1:
         raise MisfitError(
             "cannot stack weights of which only some are symmetric, or have act-order"
         )
@@ -171,7 +171,7 @@ def slice_(
     shape = list(w.shape)
     shape[dim] = len(picked)
     if not picked:
-        if not upstream.caller().startswith("torch.distributed."):
+        if not Caller.keeps_packed():
             raise unsupported("An empty slice")
         # A rank with no rows still has to know the scheme, so it keeps parts that it never reads.
         return _view(w, shape, w.stride(), w.parts)
@@ -189,8 +189,8 @@ def slice_(
         and (span.stop % block == 0 or span.stop == spec.n)
     ):
         blocks = slice(span.start // block, math.ceil(span.stop / block))
-        rows = Parts(*w.parts[:3]).map(lambda part: part[blocks])
-        return _view(w, shape, w.stride(), Parts(*rows[:3], *w.parts[3:]), **size)
+        rows = w.parts.packed.map(lambda part: part[blocks])
+        return _view(w, shape, w.stride(), w.parts.with_packed(rows), **size)
 
     codes_at, groups_at = _region(w, axis, span)
 
@@ -212,7 +212,7 @@ def slice_(
             raise ValueError("these rows have another act-order than the weight's other rows")
         whole.codes[codes_at] = update.codes
         whole.scales[groups_at], whole.zeros[groups_at] = update.scales, update.zeros
-        aten.copy_(w, w.with_parts(storage.pack(whole, spec.layout, w._input_grid)))
+        aten.copy_(w, w.with_parts(storage.pack(whole, spec.layout, w.parts.input_grid)))
 
     piece = _view(w, shape, w.stride(), storage.repack(w.parts, spec, spec.layout, cut), **size)
     piece_spec: Spec = piece.spec
@@ -229,7 +229,7 @@ def _region(w: AffineQuantizedTensor, axis: str, span: slice) -> tuple[Any, Any]
     if axis == "n":
         return span, span
     group, k = w.spec.scheme.group_size, w.spec.k
-    if w._order is not None:
+    if w.parts.order is not None:
         raise MisfitError("an act-order weight's groups are scattered, so its inputs cannot be cut")
     if group == -1:
         return (..., span), ...
@@ -286,10 +286,10 @@ def cat(tensors: Sequence[AffineQuantizedTensor], dim: int = 0) -> Tensor:
         return stack([cat(matrices, dim % 3 - 1) for matrices in experts])
 
     pieces = [storage.unpack(w.parts, w.spec) for w in tensors]
-    _check_same([w._input_grid for w in tensors], "static activation scales")
+    _check_same([w.parts.input_grid for w in tensors], "static activation scales")
     _check_same([piece.g_idx for piece in pieces], "act-orders")
     along, group = int(axis == "k"), spec.scheme.group_size
-    if along and (first._order is not None or any(w.spec.k % group for w in tensors[:-1])):
+    if along and (first.parts.order is not None or any(w.spec.k % group for w in tensors[:-1])):
         raise MisfitError(f"only whole, consecutive groups of {group} input columns can be joined")
     grids = pieces
     if along and group == -1:
@@ -307,7 +307,7 @@ def cat(tensors: Sequence[AffineQuantizedTensor], dim: int = 0) -> Tensor:
     layout = spec.layout if spec.pinned else fastest_layout(scheme, first.device)
     check_layout(layout if spec.pinned else None, scheme)
     n, k = joined.codes.shape
-    grid = None if first._input_grid is None else first._input_grid.clone()
+    grid = None if first.parts.input_grid is None else first.parts.input_grid.clone()
     spec = spec._replace(layout=layout, scheme=scheme, n=n, k=k)
     return AffineQuantizedTensor(storage.pack(joined, layout, grid), spec, shape)
 
@@ -317,9 +317,9 @@ def _join_blocks(
 ) -> Tensor | None:
     """Like shards that are whole experts or blocks of rows join without being unpacked."""
     first, spec, block = tensors[0], tensors[0].spec, tensors[0].packing.block_rows
-    if any(w.spec != spec or w._scales.dtype != first._scales.dtype for w in tensors):
+    if any(w.spec != spec or w.parts.scales.dtype != first.parts.scales.dtype for w in tensors):
         return None
-    if any(w._order is not None or w._input_grid is not None for w in tensors):
+    if any(w.parts.order is not None or w.parts.input_grid is not None for w in tensors):
         return None
     if axis == "n" and block and not spec.stacked and spec.n % block == 0:
         spec = spec._replace(n=spec.n * len(tensors))

@@ -41,7 +41,7 @@ class Recorder:
 
 def record(model, calibration, change=lambda weight: weight, free_bytes=None):
     plan = make_plan(model, gptq_int4(), None)
-    recorder, weights = Recorder(change), [target.weight for target in plan.targets]
+    recorder, weights = Recorder(change), [target.weight for target in plan.tasks]
     batches = read_batches(calibration)
     Pass(
         model,

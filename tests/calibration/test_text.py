@@ -73,6 +73,17 @@ def test_named_field_and_encoding(read):
     assert read("a.csv", content, "cp1252", field="a", encoding="cp1252") == "café\nau lait\n"
 
 
+def test_windows_own_encoding_needs_no_name(read):
+    assert read("a.txt", "café “au lait”\n", "cp1252") == "café “au lait”\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be", "utf-32"])
+def test_a_file_that_is_longer_than_what_is_sampled(read, encoding, monkeypatch):
+    for size in range(400, 440, 4):
+        monkeypatch.setattr(files, "_HEAD_BYTES", size)
+        assert read("a.txt", (TEXTS[2] + "\n") * 90, encoding) == (TEXTS[2] + "\n") * 90
+
+
 def test_reads_only_what_it_needs(tokenizer):
     windows = text_batches(itertools.repeat("endless"), tokenizer, samples=3, length=5)
     assert [tokenizer.decode(w[0]) for w in windows] == ["endle", "ss\nen", "dless"]
@@ -90,7 +101,7 @@ def test_each_window_gets_the_special_tokens():
     [
         ("a.txt", " \n\n", "holds no text"),
         ("a.csv", "", "holds no text"),
-        ("a.txt", "café au lait", "save it as UTF-8"),
+        ("a.txt", " \n" * 600_000 + "café au lait", "save it as UTF-8"),
         ("a.json", "[]", "cannot read .json files"),
         ("a.jsonl", '{"text": "a"}\n{"text": "b', "line 2 is not one whole JSON value"),
         ("a.jsonl", '{"text": 3}', "line 1 holds 3"),
@@ -104,7 +115,7 @@ def test_each_window_gets_the_special_tokens():
 )
 def test_bad_files_name_the_cause(read, name, content, message):
     with pytest.raises(ValueError, match=message):
-        read(name, content, "cp1252")
+        read(name, content, "cp1252", samples=10**6)
 
 
 def decoded(source, tokenizer, **options):

@@ -161,7 +161,7 @@ def test_bad_sampling_options(option, capsys):
         ("quantize float new --calibration missing.txt", "no such file"),
         ("quantize float new --skip nothing", "matches no layer"),
         ("quantize float new --plot e.png", "exists"),
-        ("quantize float new --device nonsense", "cannot use --device"),
+        ("quantize float new --device nonsense", "cannot use the device"),
         ("eval int4 --text text.txt --length 99999", "at most 2048"),
         ("quantize float new --memory 10MB", "this run needs about"),
         ("convert int4 new --format marlin", "marlin"),

@@ -173,7 +173,8 @@ def test_a_hub_model_brings_its_files_and_its_cache_is_left_alone(here, monkeypa
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     monkeypatch.setattr(
-        "qsubclass.hf.models.load_model", lambda *args: tiny_llama(1, intermediate_size=64)
+        "qsubclass.checkpoints.folder_source.FolderSource.load",
+        lambda *args: tiny_llama(1, intermediate_size=64),
     )
     assert run("quantize a/b out --round") == run("quantize src local --round") == 0
     assert tree(here / "out").keys() == tree(here / "local").keys()

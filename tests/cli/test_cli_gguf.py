@@ -60,9 +60,9 @@ def test_the_file_is_no_larger_than_size(run, tmp_path):
 
 
 def test_refusals_come_before_the_weights_are_read(run, monkeypatch):
-    monkeypatch.delattr("qsubclass.hf.models.load_model")
+    monkeypatch.setattr("qsubclass.checkpoints.folder_source.FolderSource.load", None)
     assert "multiple of 32" in run("quantize float out --format gguf --group-size 48", 1)
-    assert "every width" in run("quantize float out --format gguf --size 1MB --target vllm", 1)
+    assert "cannot go with" in run("quantize float out --format gguf --size 1MB --target vllm", 1)
     byte_level("[a-z]+").save_pretrained("float")
     assert "pre-tokenizer" in run("quantize float out --format gguf", 1)
     tiny("gemma", num_hidden_layers=1).save_pretrained("gemma")

@@ -59,7 +59,7 @@ def written(tmp_path):
 def test_a_dry_run_foresees_the_file(quantize, tmp_path, monkeypatch, arguments):
     with monkeypatch.context() as patch:
         patch.delattr("qsubclass.storage.reading.TensorFiles.read")
-        patch.delattr("qsubclass.hf.models.load_model")
+        patch.setattr("qsubclass.checkpoints.folder_source.FolderSource.load", None)
         forecast = quantize(f"{arguments} --dry-run --json")
     assert not any(tmp_path.iterdir())
     report = quantize(f"{arguments} --json")
@@ -114,8 +114,7 @@ def test_the_file_fits_the_size(quantize, tmp_path, arguments, size):
         ("--w8a8 --group-size=64", "cannot go with --group-size"),
         ("--round --calibration text.txt", "cannot go with --calibration"),
         ("--target vllm", "add one"),
-        ("--size 1MB --target gptq --format awq", "cannot go with --format"),
-        ("--size 1MB --target vllm --format awq", "cannot hold every width"),
+        ("--size 1MB --target gptq --format awq", "cannot go with format='awq'"),
         ("--size 1MB --target nonsense", "nonsense"),
         ("--head-bits 8 --skip lm_head", "cannot go with --skip"),
         ("--w8a8 --format gptq", "no place for int8 activations"),
@@ -123,6 +122,6 @@ def test_the_file_fits_the_size(quantize, tmp_path, arguments, size):
     ],
 )
 def test_refusals_come_before_any_weight_is_loaded(quantize, tmp_path, monkeypatch, flags, message):
-    monkeypatch.delattr("qsubclass.hf.models.load_model")
+    monkeypatch.setattr("qsubclass.checkpoints.folder_source.FolderSource.load", None)
     assert message in quantize(f"bf16 {flags}", status=1)
     assert not any(tmp_path.iterdir())

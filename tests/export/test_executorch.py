@@ -20,7 +20,6 @@ from qsubclass import (
     int8_static,
     quantize_,
 )
-from qsubclass.pipeline.readers import READERS
 
 pytestmark = pytest.mark.filterwarnings("ignore::qsubclass.FallbackWarning")
 
@@ -57,8 +56,7 @@ def whole_steps(*shape):
 
 @torch.no_grad()
 def test_products_are_exact_and_stay_packed():
-    grids = READERS["executorch"].grids
-    schemes = [{"bits": bits, "group_size": grids[bits][0]} for bits in grids]
+    schemes = [{"bits": 4, "group_size": 32}, {"bits": 8, "group_size": -1}]
     schemes += [{"group_size": -1, "layout": MarlinLayout()}, {"group_size": 96, "act_order": True}]
     weights, truths = zip(*(positive_weight(100, 768, **s) for s in schemes), strict=True)
     model = Each(linear_with(w, bias=i % 2) for i, w in enumerate(weights))

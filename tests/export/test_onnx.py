@@ -29,7 +29,7 @@ from qsubclass import (
     quantize_,
 )
 from qsubclass.export.onnx_blocks import to_blocks
-from qsubclass.pipeline.readers import READERS
+from qsubclass.runtimes.onnx import Onnx
 
 N, K = 24, 400
 ROWS = [{0: Dim.DYNAMIC}]
@@ -191,10 +191,10 @@ def test_a_mixture_of_experts_for_the_onnx_target():
 
 
 def test_the_onnx_target_chooses_only_grids_that_keep_their_size():
-    for bits, sizes in READERS["onnx"].grids.items():
-        for size in sizes:
+    for bits in Onnx.bits:
+        for size in Onnx.group_sizes:
             weight, _ = random_weight(16, 768, bits, size)
-            blocks = to_blocks(weight.unpack(), "weight")
+            blocks = to_blocks(weight.unpack())
             assert blocks.codes.nbytes + blocks.scales.nbytes == weight.nbytes
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from qsubclass.affine import BITS, round_to_nearest
-from qsubclass.formats.base import Header
+from qsubclass.formats.base import Header, Layer
 from qsubclass.formats.gguf import blocks
 from qsubclass.layouts import Scheme
 
@@ -58,5 +58,4 @@ def test_any_bytes_decode_as_the_package_does_or_not_at_all(name):
     ],
 )
 def test_refusals_name_the_setting_that_would_do(header, way_out):
-    with pytest.raises(ValueError, match=way_out):
-        blocks.type_for(header)
+    assert way_out in blocks.Gguf.refusal(Layer("w", "w", header), [])

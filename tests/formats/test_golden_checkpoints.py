@@ -10,11 +10,11 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from qsubclass import CheckpointError, join_projections, split_projections
-from qsubclass.formats import reader_for
+from qsubclass.checkpoints.folder_layers import describe_all
+from qsubclass.formats import format_of
 from qsubclass.formats.base import Layer, Stored
 from qsubclass.formats.packing import Placement, build, matrix_of
 from qsubclass.formats.settings import Settings
-from qsubclass.hf.checkpoint import describe_all
 from qsubclass.storage.reading import TensorFiles
 
 REWRITABLE = """awq_gemm_g64 ct_int8_channel_dynamic ct_int8_channel_static_asym_input
@@ -32,7 +32,7 @@ class Vector:
         with safe_open(file, "pt") as opened:
             self.config = json.loads(opened.metadata()["quantization_config"])
         self.files, self.tensors = TensorFiles(file), load_file(file)
-        self.reader = reader_for(Settings(self.config, name))
+        self.reader = format_of(Settings(self.config, name))
         self.headers = describe_all(self.reader, self.files)
 
     def tensor(self, module, part):

@@ -8,7 +8,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from checkpoints import assert_same_model, assert_same_weights, contents, edit_header, edit_tensors
+from checkpoints import (
+    assert_same_model,
+    assert_same_weights,
+    contents,
+    edit_header,
+    edit_tensors,
+    inspect,
+)
 from families import FAMILIES, batch_for
 from hypothesis import given
 from hypothesis import strategies as st
@@ -18,7 +25,6 @@ from torch import nn
 
 import qsubclass
 from qsubclass import AffineQuantizedTensor, CheckpointError, load_, quantize_, save
-from qsubclass.hf.checkpoint import inspect
 from qsubclass.storage import writing
 
 VERSION_1 = Path(__file__).with_name("version1.safetensors")
@@ -172,7 +178,7 @@ def test_what_no_file_holds_is_reported(tmp_path, monkeypatch):
     model.mask = torch.empty(2, device="meta")
     with pytest.warns(UserWarning, match="'mask' stay on the meta device"):
         load_(model, VERSION_1)
-    monkeypatch.setattr("qsubclass.pipeline.state_files.BUFFER_BUDGET", 8)
+    monkeypatch.setattr("qsubclass.checkpoints.native.BUFFER_BUDGET", 8)
     save(sample(), tmp_path / "file")
     with pytest.raises(CheckpointError, match="non-persistent buffers 'table'"):
         load_(blank_like(sample()), tmp_path / "file")

@@ -13,6 +13,7 @@ import torch
 from qsubclass.diagnostics import FallbackWarning
 from qsubclass.kernels import cpu
 from qsubclass.kernels.cpu import build, paths
+from qsubclass.storage.cache import cache_folder
 
 PORTABLE = paths.PATHS[-1]
 
@@ -50,7 +51,7 @@ def builds(tmp_path, monkeypatch):
     """An empty cache and the stand-in compiler. Returns a function that counts its builds."""
     assert cpu.load()
     (path,) = (path for path in paths.PATHS if path.name == cpu.loaded_path())
-    library = build.cache_folder() / f"{path.name}-{build._key(build.find_compiler(), path)}.so"
+    library = cache_folder() / f"{path.name}-{build._key(build.find_compiler(), path)}.so"
     compiler, log = tmp_path / "c++", tmp_path / "log"
     compiler.write_text(COMPILER)
     compiler.chmod(0o755)
@@ -69,7 +70,7 @@ def builds(tmp_path, monkeypatch):
 
 def cached():
     """The suffixes in the cache. Whether the lock's file stays is filelock's affair."""
-    return sorted(file.suffix for file in build.cache_folder().iterdir() if file.suffix != ".lock")
+    return sorted(file.suffix for file in cache_folder().iterdir() if file.suffix != ".lock")
 
 
 def start(**environment):
@@ -113,7 +114,7 @@ def test_any_change_of_ingredients_builds_anew(builds, monkeypatch, tmp_path):
 
 def test_a_damaged_library_is_replaced(builds):
     build.load_fastest([PORTABLE])
-    (library,) = build.cache_folder().glob("*.so")
+    (library,) = cache_folder().glob("*.so")
     library.write_bytes(b"damaged")
     build.load_fastest([PORTABLE])
     assert builds() == 2
@@ -121,7 +122,7 @@ def test_a_damaged_library_is_replaced(builds):
 
 def test_a_library_cut_short_is_never_loaded(builds):
     assert start().communicate()[0] == "True\n"
-    (library,) = build.cache_folder().glob("*.so")
+    (library,) = cache_folder().glob("*.so")
     os.truncate(library, library.stat().st_size // 2)
     assert start().communicate()[0] == "True\n"
     assert builds() == 2

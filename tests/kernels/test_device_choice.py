@@ -11,8 +11,8 @@ from reference import assert_near, random_weight
 from torch.utils import _pytree as pytree
 
 from qsubclass import Int8PerChannelLayout, MarlinLayout, TensorCoreTiledLayout, gptq_int4
-from qsubclass.algorithms import Statistics, solve
 from qsubclass.kernels import ops
+from qsubclass.methods.hessian import Statistics
 
 pytest.importorskip("triton")
 
@@ -125,6 +125,6 @@ def test_the_solver_needs_no_float64_on_the_device():
         statistics._parts = statistics._parts.as_subclass(kind)
         statistics._sketches = statistics._sketches.as_subclass(kind)
         statistics.add(inputs.as_subclass(kind), (inputs + noise).as_subclass(kind))
-        return solve(weight.as_subclass(kind), statistics, gptq_int4(32)).error
+        return gptq_int4(32).solve(weight.as_subclass(kind), statistics).error
 
     assert error(WithoutFloat64) == error(torch.Tensor)

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from reference import DEVICES
 
 from qsubclass import gptq_int4
-from qsubclass.algorithms import Statistics, gptq
 from qsubclass.kernels import rounding
+from qsubclass.methods.hessian import Statistics
 
 
 def with_kernel(device, function, *arguments):
@@ -92,7 +92,7 @@ def test_the_errors_of_grids(grids, groups, width, n):
 def solved(device, weight, inputs):
     statistics = Statistics(weight.shape[1], torch.device(device))
     statistics.add(inputs.to(device))
-    solution = gptq.solve(weight.to(device), statistics, gptq_int4(8, block_size=7))
+    solution = gptq_int4(8, block_size=7).solve(weight.to(device), statistics)
     return solution.affine.codes.cpu(), solution.error
 
 

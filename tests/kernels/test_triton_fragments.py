@@ -8,8 +8,8 @@ from reference import assert_near, random_weight
 from test_triton_compile import compile_op, target  # noqa: F401
 from test_triton_kernels import BF16, F16, F32, named, packed_weight, run  # noqa: F401
 
+from qsubclass import FragmentLayout
 from qsubclass.affine import BITS
-from qsubclass.layouts import FragmentLayout
 
 # ruff: noqa: F811
 

@@ -152,7 +152,7 @@ def test_a_head_of_several_layers_ends_in_its_last():
         quantize_(network([]), int8_weight_only())
     assert str(caught.value).splitlines() == [
         "nothing to quantize:",
-        "  stem.0 and 19 more: not the weight of a linear layer, and convolutions are not quantized",
+        "  stem.0 and 19 more: convolutions are not quantized",
         "  classifier.1: output head",
     ]
     for pattern, count in (("*", 1), ("classifier", 2)):

@@ -22,10 +22,10 @@ from qsubclass import (
     quantize_,
     quantize_pretrained,
 )
-from qsubclass.algorithms.costs import Choice, share_out
 from qsubclass.calibration.batches import read_batches
 from qsubclass.calibration.gradients import measure_gradients
 from qsubclass.calibration.offload import OffloadBudget
+from qsubclass.methods.costs import Choice, share_out
 from qsubclass.pipeline.plan import make_plan
 
 
@@ -85,7 +85,7 @@ def test_the_predicted_kl_is_the_measured_one():
 
 
 def gradients_of(model, batches, budget):
-    weights = [target.weight for target in make_plan(model, gptq_int4(), None).targets]
+    weights = [target.weight for target in make_plan(model, gptq_int4(), None).tasks]
     found = measure_gradients(model, read_batches(batches), weights, None, budget)
     return {weight.name: gradient for (weight, _), gradient in found.products.items()}
 

@@ -16,7 +16,7 @@ INT4, INT8 = int4_weight_only(), int8_weight_only()
 
 
 def chosen(model, config, filter_fn=None):
-    return {t.weight.name: t.config.bits for t in make_plan(model, config, filter_fn).targets}
+    return {t.weight.name: t.config.bits for t in make_plan(model, config, filter_fn).tasks}
 
 
 def test_heads_embeddings_and_routers_stay_float_by_default():
@@ -27,7 +27,7 @@ def test_heads_embeddings_and_routers_stay_float_by_default():
         "model.layers.1.mlp.gate": "router",
         "lm_head": "output head",
     }
-    assert len(plan.targets) == 12
+    assert len(plan.tasks) == 12
 
 
 def test_a_gate_is_a_router_only_beside_experts():
@@ -105,7 +105,7 @@ def test_having_nothing_to_quantize_gives_the_reasons():
     with pytest.raises(ValueError, match="nothing to quantize") as caught:
         quantize_(model, INT4)
     for line in (
-        "conv: not the weight of a linear",
+        "conv: convolutions are not",
         "normed: its weight is computed",
         "head: output",
     ):

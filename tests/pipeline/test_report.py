@@ -10,7 +10,7 @@ from torch import nn
 
 import qsubclass
 from qsubclass import gptq_int4, int4_weight_only, quantize_
-from qsubclass.pipeline.report import disk_bytes
+from qsubclass.formats.sizes import model_bytes
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def test_the_table_stays_short_however_deep_the_model():
     report = quantize_(families.llama(num_hidden_layers=12), int4_weight_only())
     layers = tuple(replace(layer, error=0.05, rounding_error=0.1) for layer in report)
     assert_expected_inline(
-        str(replace(report, layers=layers, disk_bytes=None)),
+        str(replace(report, layers=layers)),
         """\
 Quantized 84 weights from 432.0 KiB to 60.0 KiB; 27.1 KiB (6%) left in float. Calibration: not needed.
 layers                           count  method    bits  layout       error  rounding      size
@@ -121,4 +121,4 @@ def test_the_size_on_disk_is_the_files(tmp_path, dtype, symmetric):
     qsubclass.save(plain, tmp_path / "plain.safetensors")
     for model, name in ((llama, "model"), (plain, "plain")):
         size = (tmp_path / f"{name}.safetensors").stat().st_size
-        assert disk_bytes(model) == pytest.approx(size, rel=0.01)
+        assert model_bytes(model) == pytest.approx(size, rel=0.01)

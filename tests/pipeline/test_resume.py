@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from qsubclass import gptq_int4, quantize_
-from qsubclass.pipeline import solver as solving
+from qsubclass.methods.base import Config
 from qsubclass.storage import writing
 
 
@@ -21,8 +21,8 @@ def run(folder, model=None, config=None, batches=None):
 
 def assert_resumes(folder, saved, monkeypatch):
     """The run gives what an unbroken one does, and solves only what is missing."""
-    solve, calls = solving.solve, []
-    monkeypatch.setattr(solving, "solve", lambda *args: calls.append(1) or solve(*args))
+    solve, calls = Config.solve, []
+    monkeypatch.setattr(Config, "solve", lambda *args: calls.append(1) or solve(*args))
     expected, total = run(None), len(calls)
     actual = run(folder)
     torch.testing.assert_close(actual[0], expected[0], rtol=0, atol=0)

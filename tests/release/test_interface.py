@@ -24,6 +24,7 @@ PATHS = (
 MEMBERS = {
     "AffineQuantizedTensor": "from_float from_codes unpack dequantize to_layout",
     "Int4WeightOnlyGPTQQuantizer": "quantize",
+    "Job": "forecast run",
     "MultiTensor": "add_tensors",
     "Report": "to_json to_text plot",
     "layouts.Layout": "refusal pack unpack",
@@ -70,6 +71,9 @@ FragmentLayout()
 Int4WeightOnlyGPTQQuantizer(blocksize=128, percdamp=0.01, group_size=64, inner_k_tiles=8, padding_allowed=True, device=None)
   .quantize(self, model, inputs)
 Int8PerChannelLayout()
+Job(model, out, config, *, format=None, calibration=None, samples=32, length=512, field=None, encoding=None, device=None, memory=None, work_dir=None, plot=None, overwrite=False)
+  .forecast(self)
+  .run(self)
 MarlinLayout()
 MultiTensor(tensors)
   .add_tensors(self, *tensors)
@@ -136,11 +140,11 @@ quantize
   --json
   --debug
   OUT (required)
-  --format = compressed-tensors of ['compressed-tensors', 'gptq', 'gptq_v2', 'awq', 'marlin', 'gguf']
+  --format of ['compressed-tensors', 'gptq', 'gptq_v2', 'awq', 'marlin', 'gguf']
   --overwrite
   --calibration
-  --bits = 4 of [2, 3, 4, 5, 6, 8]
-  --group-size = 64
+  --bits of [2, 3, 4, 5, 6, 8]
+  --group-size
   --asymmetric
   --fast
   --size
@@ -183,7 +187,6 @@ generate
   --top-p
   --top-k
   --seed
-  --compile
   --no-compile
   --cache-dtype of ['float32', 'float16', 'bfloat16']
   --device
@@ -197,7 +200,6 @@ chat
   --top-p
   --top-k
   --seed
-  --compile
   --no-compile
   --cache-dtype of ['float32', 'float16', 'bfloat16']
   --device
@@ -206,7 +208,7 @@ convert
   --json
   --debug
   OUT (required)
-  --format = compressed-tensors of ['compressed-tensors', 'gptq', 'gptq_v2', 'awq', 'marlin', 'gguf']
+  --format of ['compressed-tensors', 'gptq', 'gptq_v2', 'awq', 'marlin', 'gguf']
   --overwrite
   --allow-ambiguous-zeros
 inspect

@@ -7,6 +7,8 @@ from itertools import chain, islice, tee
 from pathlib import Path
 from typing import TextIO
 
+from charset_normalizer import from_bytes
+
 from qsubclass.calibration.text.records import Record, Verbatim, matches, pick_field, record_of
 
 MAX_RECORD = 4 * 2**20
@@ -14,6 +16,8 @@ MAX_RECORD = 4 * 2**20
 
 _PIECE = 2**16  # characters that the tokenizer gets at once
 _HEADER_WITHIN = 10  # lines: spreadsheets often have a title above their header
+_HEAD_BYTES = 2**20
+_ENCODINGS = ["utf_8", "cp1252", *(f"utf_{n}{end}" for n in (16, 32) for end in ("", "_le", "_be"))]
 _SEPARATORS = ",;\t|"
 _QUOTING = 'put text that holds quotes in quotes and double its own (""), or use .jsonl'
 
@@ -28,7 +32,9 @@ def read_records(
     if kind not in ("", ".txt", ".md", ".jsonl", ".ndjson", ".csv", ".tsv"):
         raise ValueError(f"{path}: cannot read {kind} files; use .txt, .jsonl, .csv or .tsv")
     with path.open("rb") as raw:
-        encoding = encoding or json.detect_encoding(raw.read(4))
+        head, rest = raw.read(_HEAD_BYTES), raw.readline(MAX_RECORD)  # whole characters only
+    guess = from_bytes(head + rest + bytes(-len(rest) % 4), cp_isolation=_ENCODINGS).best()
+    encoding = encoding or (guess.encoding if guess else "utf_8")
     try:
         with path.open(encoding=encoding) as file:
             if kind in (".jsonl", ".ndjson"):
@@ -124,37 +130,30 @@ def _is_row(line: str, names: list[str]) -> bool:
     return line.count("\t") == len(names) - 1 and not line.startswith("\t")
 
 
-def _cells(line: str, separator: str) -> list[str]:
-    return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+def _read_line(line: str) -> tuple[str, list[str]]:
+    """Its separator and cells. One column has none, and its writer left the others unquoted."""
+    try:
+        separator = csv.Sniffer().sniff(line, _SEPARATORS).delimiter
+    except csv.Error:
+        separator = "\x1f"
+    return separator, next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
 
 
 def _find_header(head: list[str], field: str | None) -> tuple[int, str, list[str]]:
-    """(lines above it, separator, names). Prose defeats `csv.Sniffer`; a header's names do not."""
-    readings = [
-        (index, separator, _cells(line, separator))
-        for index, line in enumerate(head)
-        if line.strip()
-        for separator in _SEPARATORS
-    ]
-    named = [
-        (index, separator, cells)
-        for index, separator, cells in readings
-        if matches(cells, field) and (field or not _is_in_a_table(head, index, len(cells)))
-    ]
-    index, separator, names = min(named or readings, key=lambda one: (one[0], -len(one[2])))
-    # One column has no separator, and whichever the writer used, it left the others unquoted.
-    return index, separator if len(names) > 1 else "\x1f", names
+    """(lines above it, separator, names). Prose defeats `csv.Sniffer`, so it sees single lines."""
+    lines = {i: _read_line(line[:_PIECE]) for i, line in enumerate(head) if line.strip()}
+    named = (i for i, (_, cells) in lines.items() if matches(cells, field))
+    index = next((i for i in named if field or not _is_in_a_table(head, i)), min(lines))
+    return index, *lines[index]
 
 
-def _is_in_a_table(head: list[str], index: int, width: int) -> bool:
+def _is_in_a_table(head: list[str], index: int) -> bool:
     """Whether the lines right above this one are rows like it, rather than a title."""
     filled = [bool(line.strip(f"{_SEPARATORS} \n")) for line in head]
     if index == 0 or (not filled[index - 1] and all(filled[index + 1 : index + 2])):
         return False
     above = [line for line, is_filled in zip(head[:index], filled, strict=False) if is_filled]
-    for separator in _SEPARATORS:
-        count = len(_cells(head[index], separator))
-        rows = (_cells(line, separator) for line in above)
-        if count > 1 and any(len(row) == count and row[-1].strip() for row in rows):
-            return True
-    return width == 1 and len(above) > 1 and len(above[0].split()) == 1  # a name, and its cells
+    if (width := len(_read_line(head[index])[1])) == 1:
+        return len(above) > 1 and len(above[0].split()) == 1  # a name, and its cells
+    rows = (_read_line(line[:_PIECE])[1] for line in above)
+    return any(len(row) == width and row[-1].strip() for row in rows)

@@ -6,14 +6,14 @@ d * factor * c - dmin * offset. With every factor 1, dmin = d and offset = z, th
 so K-quants hold groups of 256 exactly.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from qsubclass.affine import Affine, group_width
-from qsubclass.formats.base import Header, fp16_scales
+from qsubclass.formats.base import Format, Header, Layer, Slot, fp16_scales
 from qsubclass.layouts import Scheme
 
 
@@ -66,25 +66,40 @@ TYPES = {kind.name: kind for kind in (
 # fmt: on
 
 
-def smallest_type(k: int, scheme: Scheme) -> BlockType | None:
-    """The smallest that holds every K-wide matrix of this scheme exactly."""
-    return next((kind for kind in TYPES.values() if kind.holds(k, scheme)), None)
-
-
 def type_for(header: Header) -> BlockType:
-    """The same, or a ValueError that ends the sentence "format 'gguf' ..."."""
-    _, k, scheme, act_order = header
-    if scheme.activations:
-        raise ValueError("leaves the rounding of inputs to llama.cpp: use activations=None")
-    if act_order:
-        raise ValueError("has no place for act-order: quantize the float model with gptq_intx")
-    if k % 32:
-        raise ValueError("needs a multiple of 32 inputs: leave this layer float")
-    if group_width(k, scheme.group_size) % 32:
-        raise ValueError("needs a group_size that is a multiple of 32, or -1")
-    if kind := smallest_type(k, scheme):
-        return kind
-    raise ValueError("holds 8 bits only with symmetric=True")
+    """The smallest that holds exactly every matrix with this header, which `Gguf` must take."""
+    return next(kind for kind in TYPES.values() if kind.holds(header.k, header.scheme))
+
+
+class Gguf(Format):
+    name = container = "gguf"
+    sets_the_budget = True
+    vector_dtype = torch.float32
+
+    @classmethod
+    def tensors(cls, header: Header) -> dict[str, Slot]:
+        return {"": Slot(torch.uint8, (header.n, type_for(header).row_bytes(header.k)))}
+
+    @classmethod
+    def scheme_refusal(cls, scheme: Scheme) -> str | None:
+        if scheme.activations:
+            return "leaves the rounding of inputs to llama.cpp: use activations=None"
+        return (
+            "holds 8 bits only with symmetric=True"
+            if scheme.bits == 8 and not scheme.symmetric
+            else None
+        )
+
+    @classmethod
+    def shape_refusal(cls, layer: Layer, layers: Sequence[Layer]) -> str | None:
+        header = layer.header
+        if header.act_order:
+            return "has no place for act-order: quantize the float model with gptq_intx"
+        if header.k % 32:
+            return "needs a multiple of 32 inputs: leave this layer float"
+        if group_width(header.k, header.scheme.group_size) % 32:
+            return "needs a group_size that is a multiple of 32, or -1"
+        return None
 
 
 def encode(affine: Affine, kind: BlockType) -> Tensor:

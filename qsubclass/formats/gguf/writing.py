@@ -30,14 +30,14 @@ class Info(NamedTuple):
         return math.prod(self.shape[:-1]) * TYPES[self.type].row_bytes(self.shape[-1])
 
 
-def float_type(tensor: Tensor) -> str:
+def float_type(tensor: Tensor, name: str) -> str:
     """The smallest that holds the values. Of a meta tensor, only the dtype is known."""
-    for name, dtype in FLOAT_TYPES.items():
+    for kind, dtype in FLOAT_TYPES.items():
         if dtype == tensor.dtype or (
             not tensor.is_meta and torch.equal(tensor.to(dtype).to(tensor.dtype), tensor)
         ):
-            return name
-    raise ValueError(f"has no type that holds these {tensor.dtype} values")
+            return kind
+    raise ValueError(f"cannot save {name!r}: no GGUF type holds these {tensor.dtype} values")
 
 
 def file_bytes(metadata: Mapping[str, Any], tensors: Mapping[str, Info]) -> int:

@@ -1,6 +1,5 @@
 """Compiles csrc/ into a shared library, once for each source, compiler, path and torch version."""
 
-import contextlib
 import ctypes
 import hashlib
 import os
@@ -12,13 +11,14 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import torch
-from filelock import FileLock
 
 from qsubclass.diagnostics import warn_once
 from qsubclass.kernels.cpu.paths import CpuPath
+from qsubclass.storage.cache import cached
 
 SOURCES = Path(__file__).parent / "csrc"
 ARITHMETIC = ("linear", "attention", "dense", "lookup", "rounding")  # these know nothing of torch
@@ -38,7 +38,12 @@ def load_fastest(candidates: Sequence[CpuPath]) -> CpuPath:
         raise BuildError("they need Linux or macOS. On Windows, use WSL.")
     compiler = find_compiler()
     path = next((path for path in candidates[:-1] if _knows(compiler, path)), candidates[-1])
-    _load_or_build(compiler, path)
+    name, build = f"{path.name}-{_key(compiler, path)}.so", partial(_build, compiler, path)
+    try:
+        # Compiled packages link to it.
+        cached(name, build, lambda file: ctypes.CDLL(str(file), ctypes.RTLD_GLOBAL), "CPU kernels")
+    except OSError as error:
+        raise BuildError(f"{error}. Set QSUBCLASS_CACHE to a writable folder.") from error
     if path != candidates[0]:
         warn_once(
             f"{compiler[0]} is too old for this CPU's {candidates[0].name} instructions, so "
@@ -53,39 +58,6 @@ def _knows(compiler: list[str], path: CpuPath) -> bool:
     except BuildError:
         return False
     return True
-
-
-def _load_or_build(compiler: list[str], path: CpuPath) -> None:
-    """A cached library that is missing, damaged or does not load is built anew."""
-    name = f"{path.name}-{_key(compiler, path)}.so"
-    try:
-        library = cache_folder() / name
-        with contextlib.suppress(OSError):
-            return _load(library)
-        library.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(library.with_suffix(".lock")):  # the system frees it if its holder dies
-            with contextlib.suppress(OSError):  # built by another process while this one waited
-                return _load(library)
-            _build(compiler, path, library)
-        return _load(library)
-    except (OSError, RuntimeError) as error:  # RuntimeError: there is no home directory
-        warn_once(
-            f"qsubclass cannot keep its CPU kernels in its cache ({error}), so every process "
-            "builds them anew. Set QSUBCLASS_CACHE to a writable folder."
-        )
-    try:
-        with tempfile.TemporaryDirectory(prefix="qsubclass-") as folder:
-            _build(compiler, path, Path(folder, name))
-            _load(Path(folder, name))
-    except OSError as error:
-        raise BuildError(f"{error}. Set QSUBCLASS_CACHE to a writable folder.") from error
-
-
-def cache_folder() -> Path:
-    """QSUBCLASS_CACHE, or else qsubclass/ in the user's cache."""
-    if folder := os.environ.get("QSUBCLASS_CACHE"):
-        return Path(folder).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "qsubclass").absolute()
 
 
 def find_compiler() -> list[str]:
@@ -112,7 +84,6 @@ def _key(compiler: list[str], path: CpuPath) -> str:
 
 
 def _build(compiler: list[str], path: CpuPath, library: Path) -> None:
-    """Build beside `library` and rename, so that no process ever sees half a file."""
     with tempfile.TemporaryDirectory(prefix="build-", dir=library.parent) as folder:
         torch_flags = "-isystem", str(_TORCH / "include")
         units = dict.fromkeys(ARITHMETIC, path.flags) | {"binding": torch_flags}
@@ -123,11 +94,8 @@ def _build(compiler: list[str], path: CpuPath, library: Path) -> None:
         ]
         with ThreadPoolExecutor() as pool:
             list(pool.map(_run, commands))
-        built = Path(folder, library.name)
         links = [f"-L{_TORCH / 'lib'}", f"-Wl,-rpath,{_TORCH / 'lib'}", "-ltorch_cpu"]
-        _run([*compiler, "-shared", *objects, *links, "-o", str(built)])
-        _digest_file(library).write_bytes(_digest(built))
-        built.replace(library)
+        _run([*compiler, "-shared", *objects, *links, "-o", str(library)])
 
 
 def _run(command: Sequence[str]) -> str:
@@ -143,18 +111,3 @@ def _run(command: Sequence[str]) -> str:
         summary = f"`{shlex.join(command)}` exited with status {result.returncode}."
         raise BuildError("\n".join([summary, *cause, "Set CXX to a working C++17 compiler."]))
     return result.stdout
-
-
-def _digest(library: Path) -> bytes:
-    return hashlib.sha256(library.read_bytes()).hexdigest().encode()
-
-
-def _digest_file(library: Path) -> Path:
-    return library.with_suffix(".sha256")
-
-
-def _load(library: Path) -> None:
-    """Loading a file that was cut short would kill the process, so it is checked first."""
-    if _digest_file(library).read_bytes() != _digest(library):
-        raise OSError(f"{library} is damaged")
-    ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)  # compiled packages link to it

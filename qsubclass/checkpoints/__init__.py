@@ -1,0 +1,50 @@
+"""A `Source` to read each kind of container, and a `Sink` to write it."""
+
+import pkgutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from qsubclass.checkpoints.folder_source import FolderSource
+from qsubclass.checkpoints.folders import find_gguf
+from qsubclass.checkpoints.native import NativeSource
+from qsubclass.checkpoints.sink import Sink
+from qsubclass.checkpoints.source import Source
+from qsubclass.diagnostics import require
+from qsubclass.formats import format_named
+from qsubclass.storage.reading import PathLike
+
+# By name, since one needs an optional package.
+_SINKS = {"folder": "folder_sink:FolderSink", "gguf": "gguf.sink:GgufSink"}
+
+
+def open_source(name: PathLike, **options: Any) -> Source:
+    """A folder, a file, or a model on the Hugging Face Hub. `options` are `FolderSource`'s."""
+    if file := find_gguf(name):
+        return pkgutil.resolve_name(f"{__name__}.gguf.source:GgufSource")(file)
+    if (file := Path(name).expanduser()).is_file():
+        return NativeSource(file)
+    return FolderSource(name, **options)
+
+
+def sink_class(format: str) -> type[Sink]:
+    require("transformers", "transformers")
+    return pkgutil.resolve_name(f"{__name__}.{_SINKS[format_named(format).container]}")
+
+
+def open_sink(
+    format: str, model: Any, tokenizer: Any = None, tensors: Mapping[str, Tensor] | None = None
+) -> Sink:
+    """A sink that must hold a tokenizer takes by default the one that lies with the model."""
+    cls = sink_class(format)
+    model = cls.checked(model)
+    if tokenizer is None and cls.needs_tokenizer:
+        if not model.name_or_path:
+            raise ValueError("this model came from no folder with a tokenizer: pass tokenizer=")
+        try:
+            tokenizer = open_source(model.name_or_path).tokenizer()
+        except (OSError, ValueError) as error:
+            raise ValueError(f"pass tokenizer=, since {error}") from None
+    return cls(format_named(format), model, tokenizer, tensors)

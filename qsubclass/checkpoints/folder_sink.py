@@ -1,0 +1,245 @@
+"""Writing a transformers model in one of the field's formats."""
+
+import copy
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from qsubclass import runtimes
+from qsubclass.affine import BITS, group_count
+from qsubclass.bits import word_count
+from qsubclass.checkpoints import conversions, folders
+from qsubclass.checkpoints.conversions import Rows
+from qsubclass.checkpoints.sink import Sink
+from qsubclass.diagnostics import require
+from qsubclass.formats import check_holds
+from qsubclass.formats.awq import ScaledActivation
+from qsubclass.formats.base import FolderFormat, Header, Layer, Slot
+from qsubclass.formats.joined import share_zero_points
+from qsubclass.formats.packing import each_matrix, header_of, matrix_of
+from qsubclass.formats.sizes import safetensors_bytes
+from qsubclass.models import info, upstream
+from qsubclass.runtimes.transformers import scale_dtype
+from qsubclass.storage import writing
+from qsubclass.tensor import AffineQuantizedTensor, modules
+
+_SMALLEST_GROUP = 32  # that gptq_auto chooses
+
+
+class _Weight(NamedTuple):
+    tensor: AffineQuantizedTensor
+    stored: list[str]
+    """The names that it is saved under"""
+    tied: bool
+
+
+class FolderSink(Sink):
+    format: type[FolderFormat]
+
+    def prepare(self) -> None:
+        model, format = self.model, self.format
+        scaled = any(isinstance(module, ScaledActivation) for module in model.modules())
+        if scaled and not format.scales_activations:
+            raise ValueError("this model's activations carry AWQ scales: only format='awq' has any")
+        floats, self._weights = {}, []
+        for names in modules.tied_names(self.tensors):
+            tensor, stored = self.tensors[names[0]], info.names_to_store(model, names)
+            if isinstance(tensor, AffineQuantizedTensor):
+                self._weights.append(_Weight(tensor, stored, len(names) > 1))
+            else:
+                floats.update(dict.fromkeys(stored, tensor.detach()))
+        self._rows, self._irregular = _plan(model, self._weights)
+        layers = list(self._rows)
+        check_holds(format, layers)
+        self._floats = upstream.to_checkpoint(model, floats)
+        self._saved = runtimes.Saved(format.name, model, layers, _float_modules(model, layers))
+        self.objections = runtimes.objections(self._saved) if layers else []
+
+    def _slots(self) -> dict[str, Slot]:
+        slots = ((layer.name, self.format.tensors(layer.header)) for layer in self._rows)
+        return {f"{name}.{part}": slot for name, parts in slots for part, slot in parts.items()}
+
+    def nbytes(self) -> int:
+        metadata = json.dumps(json.dumps(self._irregular))
+        return safetensors_bytes(self._floats, self._slots()) + len(metadata)
+
+    def budget(self, size: int, float_dtype: torch.dtype) -> int:
+        """`gptq_auto` counts each parameter once, as codes and 16-bit scales. The header and the
+        format's other tensors come on top, at their worst, as the widths are not yet known."""
+        parameters = (self.tensors[name] for name, _ in self.model.named_parameters())
+        counted = sum(_bare_bytes(tensor, float_dtype) for tensor in parameters)
+        zeros = sum(slot.nbytes for key, slot in self._slots().items() if key.endswith(".qzeros"))
+        padding = sum(_most_padding(layer.header, bool(zeros)) for layer in self._rows)
+        room = size - (self.nbytes() - counted - zeros) - padding
+        # A group's zero point is one more code.
+        return room * _SMALLEST_GROUP // (_SMALLEST_GROUP + 1) if zeros else room
+
+    def write(self, folder: Path, max_shard_size: int) -> None:
+        model, format, stored = self.model, self.format, dict(self._floats)
+        encoded = self._encode()
+        settings = format.config(encoded, list(self._saved.float_modules))
+        for objection in self.objections:
+            settings |= objection.cure
+        for layer, parts in encoded.items():
+            stored.update({f"{layer.name}.{name}": part for name, part in parts.items()})
+        manifest = {"version": conversions.MANIFEST_VERSION, "weights": self._irregular}
+        metadata = {conversions.MANIFEST_KEY: json.dumps(manifest)} if self._irregular else {}
+
+        replaced = (*folders.CHECKPOINT_FILES, *_tokenizer_files(self.tokenizer, folder))
+        with writing.replacing_files(folder, replaced) as scratch:
+            _write_configs(scratch, model, settings)
+            if format.side_config:
+                writing.write_json(scratch / format.side_config, settings)
+            _write_shards(scratch, stored, metadata, max_shard_size)
+            if upstream.has_own_code(model):
+                code = require("transformers.dynamic_module_utils", "transformers")
+                code.custom_object_save(model, scratch)
+            if self.tokenizer is not None:
+                self.tokenizer.save_pretrained(scratch)
+
+    def _encode(self) -> dict[Layer, dict[str, Tensor]]:
+        matrices = [m for w in self._weights for _ in w.stored for m in each_matrix(w.tensor)]
+        encoded = {}
+        for layer, wanted in self._rows.items():
+            if f"{layer.name}.weight" in self._floats:
+                raise ValueError(f"{layer.name!r} is stored as one tensor, of which part is float")
+            try:
+                matrix = conversions.gather(wanted, lambda number: matrix_of(matrices[number]))
+                affine = replace(matrix.affine, symmetric=layer.header.scheme.symmetric)
+                dtype = scale_dtype(layer, affine, self.model.dtype, self.objections)
+                parts = self.format.encode(matrix._replace(affine=affine), dtype)
+            except ValueError as error:
+                format = self.format.name
+                raise ValueError(f"cannot save {layer.name!r}: format {format!r} {error}") from None
+            encoded[layer] = {name: part.cpu() for name, part in parts.items()}
+        return encoded
+
+
+def _bare_bytes(tensor: Tensor, float_dtype: torch.dtype) -> int:
+    if not isinstance(tensor, AffineQuantizedTensor):
+        return tensor.numel() * float_dtype.itemsize
+    header = header_of(tensor)
+    return tensor.numel() * header.scheme.bits // 8 + 2 * tensor.numel() // header.k * header.groups
+
+
+def _most_padding(header: Header, padded_zeros: bool) -> int:
+    """What rounding up to whole words and groups can add to a layer, at any width."""
+    n, k = header.n, header.k
+    codes = max(4 * n * word_count(k, bits) - n * k * bits // 8 for bits in BITS)
+    short_group = n * bool(k % _SMALLEST_GROUP)
+    zeros = 4 * group_count(k, _SMALLEST_GROUP) * bool(n % 32) + short_group
+    return codes + zeros * padded_zeros
+
+
+def _tokenizer_files(tokenizer: Any, folder: Path) -> tuple[str, ...]:
+    """What saving `tokenizer` makes stale. It may not write all that it was read from."""
+    if tokenizer is None:
+        return ()
+    origin = getattr(tokenizer, "name_or_path", "")
+    is_home = origin and Path(origin).resolve() == folder.resolve()
+    return folders.TEMPLATES if is_home else folders.TOKENIZER
+
+
+def _plan(model: Any, weights: Sequence[_Weight]) -> tuple[dict[Layer, Rows], dict[str, Any]]:
+    """The modules to write, and the manifest's entry for each tensor that is not a plain one."""
+    probes = {}
+    sources: list[tuple[str, _Weight]] = []
+    for weight in weights:
+        for name in weight.stored:
+            spec = weight.tensor.spec
+            experts = len(weight.tensor) if spec.stacked else None
+            probes[name] = conversions.probe(len(sources), spec.n, experts, spec.transposed)
+            sources += [(name, weight)] * (experts or 1)
+    rows, irregular = {}, {}
+    for key, converted in upstream.to_checkpoint(model, probes).items():
+        matrices, stacked, transposed = conversions.trace(key, converted)
+        name, weight = sources[matrices[0].numbers[0]]
+        kind = _kind(model, name, weight)
+        experts = len(matrices) if stacked else None
+        if stacked or not key.endswith(".weight") or transposed != (kind == "conv1d"):
+            irregular[key], kind = {"experts": experts, "transposed": transposed}, "other"
+        for module, wanted in zip(conversions.module_names(key, experts), matrices, strict=True):
+            symmetric = all(
+                sources[number][1].tensor.spec.scheme.symmetric for number in wanted.numbers
+            )
+            scheme = weight.tensor.spec.scheme._replace(symmetric=symmetric)
+            header = header_of(weight.tensor)._replace(n=len(wanted.rows), scheme=scheme)
+            names = [name, *(sources[number][0] for number in wanted.numbers)]
+            first, *joined = dict.fromkeys(one.removesuffix(".weight") for one in names)
+            rows[Layer(module, first, header, kind, weight.tied, tuple(joined))] = wanted
+    return dict(zip(share_zero_points(list(rows)), rows.values(), strict=True)), irregular
+
+
+def _kind(model: Any, name: str, weight: _Weight) -> str:
+    module = modules.holder(model, name)
+    if weight.tensor.spec.stacked:
+        return "expert"
+    if isinstance(module, nn.Embedding):
+        return "embedding"
+    if isinstance(module, nn.Linear):
+        return "head" if module is info.output_head(model) else "linear"
+    return "conv1d" if modules.is_conv1d(module) else "other"
+
+
+def _float_modules(model: Any, layers: Sequence[Layer]) -> list[str]:
+    """Every name under which a reader might look for a linear layer that is not quantized."""
+    tensors = dict(model.named_parameters(remove_duplicate=False))
+    sources = {name for layer in layers for name in (layer.model_name, *layer.joined)}
+    sources |= {f"{name}.weight" for name in sources}
+    quantized = {id(tensors[name]) for name in sources & tensors.keys()}
+    names, blanks = set(), {}
+    for name, tensor in tensors.items():
+        module = modules.holder(model, name)
+        if id(tensor) in quantized or tensor.dim() < 2 or isinstance(module, nn.Embedding):
+            continue
+        blanks[name] = torch.empty(tensor.shape, device="meta")
+        if isinstance(module, nn.Linear) and name.endswith(".weight"):
+            names.add(name.removesuffix(".weight"))
+    # Routers and experts are linear layers to a server, though not to transformers.
+    keys = (key for key, blank in upstream.to_checkpoint(model, blanks).items() if blank.dim() == 2)
+    names.update(key.removesuffix(".weight") for key in keys if key.endswith(".weight"))
+    return sorted(names)
+
+
+def _write_configs(folder: Path, model: Any, settings: dict[str, Any]) -> None:
+    config = copy.deepcopy(model.config)
+    for holder in (config, config.get_text_config()):
+        for key in folders.CONFIG_KEYS:
+            vars(holder).pop(key, None)
+    config.architectures, config.dtype = [type(model).__name__], model.dtype
+    info.untie_config_(model, config)
+    values = json.loads(config.to_json_string())
+    writing.write_json(folder / folders.CONFIG, {**values, folders.CONFIG_KEYS[0]: settings})
+    if model.can_generate():
+        file = folder / folders.GENERATION_CONFIG
+        model.generation_config.to_json_file(file, keys_to_pop=["compile_config"])
+
+
+def _write_shards(
+    folder: Path, tensors: dict[str, Tensor], metadata: dict[str, str], limit: int
+) -> None:
+    shards: list[dict[str, Tensor]] = [{}]
+    size, previous = 0, None
+    for key in sorted(tensors):
+        module = key.rpartition(".")[0]
+        # Some readers need a module's tensors in one file.
+        if shards[-1] and size + tensors[key].nbytes > limit and module != previous:
+            shards.append({})
+            size = 0
+        shards[-1][key], size, previous = tensors[key], size + tensors[key].nbytes, module
+    if len(shards) == 1:
+        writing.write_tensors(folder / folders.WEIGHTS, tensors, metadata)
+        return
+    weight_map = {}
+    for number, shard in enumerate(shards, 1):
+        name = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        writing.write_tensors(folder / name, shard, metadata)
+        weight_map.update(dict.fromkeys(shard, name))
+    total = sum(tensor.nbytes for tensor in tensors.values())
+    index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+    writing.write_json(folder / folders.INDEX, index)

@@ -1,0 +1,94 @@
+"""Two ways to tell whether compiled code still fits a module."""
+
+import hashlib
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+from qsubclass.generation.weights import blocked_call
+from qsubclass.tensor import AffineQuantizedTensor
+
+
+class CallRecorder(TorchFunctionMode):
+    """Lists the torch calls that code makes: their names, constants and flow of tensors.
+
+    Modules that make the same calls can share compiled code, in any process, whatever their classes
+    and attributes are. `inputs` are the tensors whose values do not matter.
+    """
+
+    def __init__(self, inputs: Iterable[Tensor]) -> None:
+        super().__init__()
+        self._numbers: dict[int, int] = {}
+        self._alive: list[Tensor] = []  # so that no id is used twice
+        self.lines = [self._add(tensor) for tensor in inputs]
+        self.paused = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        made = [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor)]
+        if self.paused or not (made or func is Tensor.__setitem__):
+            return result
+        call = blocked_call(func, args, kwargs)
+        words = [getattr(func, "__name__", ""), *kwargs]
+        for leaf in pytree.tree_leaves((args, kwargs)):
+            words.append(self._name(leaf) if isinstance(leaf, Tensor) else repr(leaf))
+            if isinstance(leaf, AffineQuantizedTensor) and not call:
+                words.append(leaf.signature)
+        self.lines.append(" ".join([*words, *map(self._add, made)]))
+        return result
+
+    def adopt(self, *tensors: Tensor) -> None:
+        """Count these, which were made during a pause, as inputs."""
+        self.lines += map(self._add, tensors)
+
+    def _add(self, tensor: Tensor) -> str:
+        self._numbers[id(tensor)] = len(self._alive)
+        self._alive.append(tensor)
+        parts = tensor.parts if isinstance(tensor, AffineQuantizedTensor) else ()
+        return f"{tensor.dtype}{list(tensor.shape)}{[p if p is None else p.dtype for p in parts]}"
+
+    def _name(self, tensor: Tensor) -> str:
+        if id(tensor) in self._numbers:
+            return f"%{self._numbers[id(tensor)]}"
+        # Neither a parameter nor a buffer, so the compiled code holds its values.
+        return hashlib.sha256(repr(tensor.tolist()).encode()).hexdigest()
+
+
+def state_of(modules: Iterable[nn.Module]) -> Hashable:
+    """Equal as long as nothing changes in these modules but the values of their weights.
+
+    It takes milliseconds, and means nothing in another process.
+    """
+    objects: dict[int, Hashable] = {}
+
+    def describe(value: Any, registered: bool = False) -> Hashable:
+        if value is None or isinstance(value, int | float | str):
+            return value
+        if isinstance(value, dict):
+            return tuple((key, describe(item, registered)) for key, item in value.items())
+        if isinstance(value, list | tuple | set):
+            return tuple(map(describe, value))
+        if isinstance(value, AffineQuantizedTensor):
+            return value.signature
+        if isinstance(value, Tensor):
+            constant = None if registered else repr(value.tolist())
+            return value.dtype, value.shape, value.device, constant
+        if isinstance(value, nn.Module):
+            fields = vars(value).items()
+            weights = ("_parameters", "_buffers")
+            return type(value), *(
+                (k, describe(v, k in weights)) for k, v in fields if not _is_empty(v)
+            )
+        if id(value) not in objects:  # such as a config, which every layer holds
+            objects[id(value)] = id(value), repr(getattr(value, "__dict__", None))
+        return objects[id(value)]
+
+    return tuple(map(describe, modules))
+
+
+def _is_empty(value: Any) -> bool:
+    return isinstance(value, dict | set) and not value

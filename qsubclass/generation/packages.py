@@ -1,0 +1,45 @@
+"""Functions of plain tensors, compiled ahead of time and kept in the user's cache.
+
+A package runs without guards or Python, so its caller must know that it fits the inputs.
+"""
+
+import functools
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from qsubclass.kernels.cpu.build import find_compiler
+from qsubclass.storage.cache import cached
+
+Runner = Callable[[list[Tensor]], list[Tensor]]
+
+_SHAPING = ("generation", "compiler", "tensor", "layouts", "kernels/cpu")
+"""The rooms whose code ends up in a package."""
+
+_loaded: dict[str, Runner] = {}
+
+
+def load_package(description: str, build: Callable[[Path], None]) -> Runner:
+    """The package for `description`, which says all that shapes its code; `build` writes one."""
+    key = hashlib.sha256(f"{_environment()}{description}".encode()).hexdigest()[:32]
+    if key not in _loaded:
+        _loaded[key] = cached(f"blocks/{key}.pt2", build, _open, "compiled blocks")
+    return _loaded[key]
+
+
+def _open(file: Path) -> Runner:
+    # The public `aoti_load_package` imports Inductor and probes the compiler, which takes seconds.
+    return torch._C._aoti.AOTIModelPackageLoader(str(file), "model", False, 1, -1).boxed_run
+
+
+@functools.cache
+def _environment() -> str:
+    """Packages are built for this very CPU, by this torch and by this library's code."""
+    root = Path(__file__).parents[1]
+    sources = sorted(file for room in _SHAPING for file in (root / room).rglob("*.py"))
+    ours = hashlib.sha256(b"".join(file.read_bytes() for file in sources)).hexdigest()
+    features = sorted(name for name, on in torch.cpu.get_capabilities().items() if on is True)
+    return repr((torch.__version__, ours, features, find_compiler()))

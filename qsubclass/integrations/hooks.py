@@ -1,0 +1,76 @@
+"""Every change that we make to another library. Each waits until that library is imported."""
+
+import functools
+import importlib
+import logging
+import re
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+from wrapt import register_post_import_hook, wrap_function_wrapper
+
+from qsubclass.diagnostics import warn_once
+from qsubclass.export.executorch import refuse_plain_lowering
+from qsubclass.export.onnx import translate_our_ops
+from qsubclass.integrations import casting, distributed, peft  # noqa: F401
+from qsubclass.tensor import AffineQuantizedTensor
+
+_CUDA_LIBRARY = re.compile(r"Failed to load .*\b_C_(cutlass|mxfp8)")
+_ENUM = re.compile(r"<enum '(KernelPreference|ScaleCalculationMode)'> is an Enum subclass")
+
+
+def _concerns_the_user(record: logging.LogRecord) -> bool:
+    """False for what importing torchao logs, if nobody but its authors can act on it."""
+    message = record.getMessage()
+    if _CUDA_LIBRARY.match(message):
+        return torch.cuda.device_count() > 0
+    return not _ENUM.match(message)
+
+
+def _packed_footprint(usual: Callable[..., int], *args: Any, **kwargs: Any) -> int:
+    """transformers counts numel · element_size."""
+    weights = usual.__self__.parameters()  # type: ignore[attr-defined]
+    packed = [weight for weight in weights if isinstance(weight, AffineQuantizedTensor)]
+    return usual(*args, **kwargs) + sum(w.nbytes - w.numel() * w.element_size() for w in packed)
+
+
+_REGISTRATIONS = {
+    "torchao.quantization": "qsubclass.integrations.torchao",
+    "transformers.quantizers.auto": "qsubclass.integrations.transformers",
+}
+"""After the first module, the second is imported, and tells that library of our configs."""
+
+_WRAPPERS: dict[tuple[str, str], Callable[..., Any]] = {
+    ("transformers.modeling_utils", "PreTrainedModel.get_memory_footprint"): _packed_footprint,
+    # The public `custom_translation_table` must be passed by the caller, and sees no weights.
+    ("torch.onnx._internal.exporter._core", "_exported_program_to_onnx_program"): translate_our_ops,
+    ("executorch.exir.program._program", "_generate_edge_program"): refuse_plain_lowering,
+}
+"""Each stands in for that function, and is given it first. Float models pass through unchanged."""
+
+
+def _hook(change: Callable[[ModuleType], object], module: ModuleType) -> None:
+    """A release that we do not know must not break the import of its library."""
+    try:
+        change(module)
+    except (ImportError, AttributeError) as error:
+        warn_once(f"qsubclass does not work with this release of {module.__name__}: {error}")
+
+
+def _wrap(name: str, wrapper: Callable[..., Any], module: ModuleType) -> None:
+    wrap_function_wrapper(module, name, lambda usual, _, a, kw: wrapper(usual, *a, **kw))
+
+
+def install() -> None:
+    changes: dict[str, Callable[[ModuleType], object]] = {
+        theirs: lambda _, ours=ours: importlib.import_module(ours)  # type: ignore[misc]
+        for theirs, ours in _REGISTRATIONS.items()
+    }
+    changes |= {at: functools.partial(_wrap, name, by) for (at, name), by in _WRAPPERS.items()}
+    for module, change in changes.items():
+        register_post_import_hook(functools.partial(_hook, change), module)
+    # We are why torchao is installed, and transformers imports it as soon as it builds any model.
+    for logger in ("torchao", "torch.utils._pytree"):
+        logging.getLogger(logger).addFilter(_concerns_the_user)

@@ -1,0 +1,1 @@
+"""One file a method, on plain tensors. `base` says what a method is."""

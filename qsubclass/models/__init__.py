@@ -1,0 +1,1 @@
+"""What we ask of a transformers model: `info` in public, and `upstream` of its private parts."""
