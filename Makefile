@@ -6,15 +6,21 @@ BIN := $(VENV)/bin
 # Each ExecuTorch release is built for one torch. With any other, its tests are left out.
 WITH_test := $(if $(filter torch==2.13.%,$(TORCH)),executorch==1.4.1)
 
-.PHONY: demo test lint
+.PHONY: demo test test-all lint
 
 demo: $(VENV)/.transformers
 	$(BIN)/python tutorials/01_quantize_compile_export.py
 
-# One worker a core, so each gets one thread. ARGS goes to pytest: make test ARGS="-m cuda"
+# One worker a core, so each gets one thread. A file's tests share what they compile.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile \
+	--no-loadscope-reorder
+
+# ARGS goes to pytest: make test-all ARGS="-m cuda"
 test: $(VENV)/.test
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile \
-		--no-loadscope-reorder $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-all: $(VENV)/.test
+	$(PYTEST) $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
