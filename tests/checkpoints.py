@@ -115,3 +115,29 @@ def check_format(format, config, model):
     """Raise or warn as a job does before it starts."""
     tensors = planned_state(model, preview(model, make_plan(model, config, None)), model.dtype)
     open_sink(format, model, None, tensors).warn()
+
+
+def assert_servable(folder, allowed_bits):
+    """A Llama's file against what vLLM's loader needs, by shapes alone. Returns the widths used."""
+    tensors, grids = load_file(folder / "model.safetensors"), {}
+    assert "model.embed_tokens.weight" in tensors
+    for key, codes in tensors.items():
+        name, _, part = key.rpartition(".")
+        if part == "weight_packed":
+            (n, k), scales = tensors[f"{name}.weight_shape"].tolist(), f"{name}.weight_scale"
+            assert f"{name}.weight_zero_point" not in tensors
+            assert f"{name}.weight_g_idx" not in tensors
+        elif part == "qweight":
+            g_idx, scales = tensors.get(f"{name}.g_idx"), f"{name}.scales"
+            n, k = tensors[scales].shape[1], len(codes if g_idx is None else g_idx)
+            assert g_idx is None or torch.equal(g_idx, g_idx.sort().values)
+        else:
+            continue
+        grids[name] = bits, size = 32 * codes.numel() / (n * k), n * k / tensors[scales].numel()
+        assert bits in allowed_bits and size in (32, 64, 128, k), name
+    assert Q_PROJ in grids
+    for name, grid in grids.items():
+        for joined in (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")):
+            block, _, layer = name.rpartition(".")
+            assert layer not in joined or {grids[f"{block}.{one}"] for one in joined} == {grid}
+    return {bits for bits, _ in grids.values()}

@@ -73,8 +73,17 @@ def test_named_field_and_encoding(read):
     assert read("a.csv", content, "cp1252", field="a", encoding="cp1252") == "café\nau lait\n"
 
 
-def test_windows_own_encoding_needs_no_name(read):
-    assert read("a.txt", "café “au lait”\n", "cp1252") == "café “au lait”\n"
+@pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.jsonl"])
+@pytest.mark.parametrize(
+    "text", ["café “au lait”", "Größe: 5 € – naïve œuvre…", "plain words " * 500 + "señor"], ids=len
+)
+def test_windows_own_encoding_needs_no_name(read, name, text):
+    content = {
+        "a.txt": f"{text}\n",
+        "a.csv": table([("id", "text"), (1, text)]),
+        "a.jsonl": json.dumps({"text": text}, ensure_ascii=False),
+    }[name]
+    assert read(name, content, "cp1252") == read(name, content) == f"{text}\n"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be", "utf-32"])

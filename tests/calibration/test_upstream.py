@@ -96,3 +96,23 @@ def test_transformers_reads_the_settings_that_the_calibration_config_changes(giv
     assert not any(getattr(changed, key) for key in keys)
     assert all(getattr(config, key) for key in keys)
     assert (config._experts_implementation, changed._experts_implementation) == (given, used)
+
+
+def test_the_registries_that_a_first_forward_may_add_to():
+    module = nn.Module()
+    module.weight, module.child = nn.Parameter(torch.ones(1)), nn.ReLU()
+    module.register_forward_hook(print)
+    module.register_forward_pre_hook(print)
+    filled = {key for key, value in vars(module).items() if isinstance(value, dict) and value}
+    assert filled == upstream.LAZY_REGISTRIES
+
+
+def test_accelerates_offloading_is_recognized():
+    from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+
+    layer = nn.Linear(2, 2)
+    assert not upstream.is_offloading(layer)
+    add_hook_to_module(layer, AlignDevicesHook("cpu"))
+    assert not upstream.is_offloading(layer)
+    add_hook_to_module(layer, AlignDevicesHook("cpu", offload=True), append=True)
+    assert upstream.is_offloading(layer)

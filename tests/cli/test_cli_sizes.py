@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from checkpoints import assert_servable, settings_of
 from reference import byte_tokenizer, tiny_llama
 
 import qsubclass
@@ -106,6 +107,23 @@ def test_the_file_fits_the_size(quantize, tmp_path, arguments, size):
 
 
 @pytest.mark.parametrize(
+    "format, size, allowed_bits",
+    [
+        ("compressed-tensors", 130_000, [2, 3, 4, 8]),
+        ("gptq", 175_000, [4, 8]),
+        ("awq", 152_000, [4]),
+    ],
+)
+def test_a_size_for_vllm_in_each_of_its_formats(quantize, tmp_path, format, size, allowed_bits):
+    text = quantize(f"bf16 --size {size} --target vllm --format {format} {DATA}")
+    assert "vLLM" not in text
+    assert 0.9 * size < written(tmp_path) <= size
+    assert settings_of(tmp_path / "out")["quant_method"] == format
+    assert len(assert_servable(tmp_path / "out", allowed_bits)) > 1 or format == "awq"
+    qsubclass.from_pretrained(tmp_path / "out")
+
+
+@pytest.mark.parametrize(
     "flags, message",
     [
         ("--size 1MB --bits 4", "cannot go with --bits"),
@@ -119,6 +137,7 @@ def test_the_file_fits_the_size(quantize, tmp_path, arguments, size):
         ("--head-bits 8 --skip lm_head", "cannot go with --skip"),
         ("--w8a8 --format gptq", "no place for int8 activations"),
         ("--size 10kB", "least"),
+        ("--size 130kB --target vllm --format gptq", "least"),  # which 3 bits would fit
     ],
 )
 def test_refusals_come_before_any_weight_is_loaded(quantize, tmp_path, monkeypatch, flags, message):

@@ -6,8 +6,9 @@ import warnings
 import pytest
 import torch
 import transformers as hf
-from checkpoints import assert_same_model, check_format, inspect, settings_of
+from checkpoints import assert_same_model, assert_servable, check_format, inspect, settings_of
 from families import DECODER, TEXT, batch_for, gpt2, llama, mixtral, t5
+from safetensors.torch import load_file
 from tokenizers import Tokenizer, models
 
 import qsubclass
@@ -124,22 +125,42 @@ def test_what_vllm_cannot_read(tmp_path, family, rules, format, words):
     assert re.search(words, saved("vLLM", family(), rules, tmp_path, format))
 
 
-@pytest.mark.filterwarnings("ignore::qsubclass.FallbackWarning")
 @pytest.mark.parametrize(
-    "target, format", [("vllm", CT), ("gptq", "gptq"), ("gptq_v2", "gptq_v2"), ("awq", "awq")]
+    "target, format, bits",
+    [
+        ("vllm", CT, 7.5),
+        ("vllm", CT, 9.5),
+        ("gptq", "gptq", 7.5),
+        ("gptq_v2", "gptq_v2", 9.5),
+        ("awq", "awq", 8.6),
+    ],
 )
-def test_a_target_saves_without_a_caution(tmp_path, target, format):
+def test_a_target_keeps_to_its_runtimes_rules_on_a_tight_budget(tmp_path, target, format, bits):
+    """The float32 table alone takes about 4 of these bits."""
     model = llama(hidden_size=64, tie_word_embeddings=True)
-    quantize_(model, gptq_auto(12, target=target), calibration=[batch_for(model, 9, 7)])
-    assert not cautions("vLLM", save_pretrained, model, tmp_path, format)
+    count = sum(weight.numel() for weight in model.parameters())
+    quantize_(
+        model, gptq_auto(bits, target=target, fast=True), calibration=[batch_for(model, 9, 7)]
+    )
+    assert not cautions(
+        "vLLM" if target == "vllm" else "", save_pretrained, model, tmp_path, format
+    )
+    widths = assert_servable(tmp_path, {"awq": [4]}.get(target, [2, 3, 4, 8]))
+    assert len(widths) > 1 or target == "awq"
+    tensors = load_file(tmp_path / "model.safetensors")
+    extras = (".weight_shape", ".qzeros", ".g_idx")
+    stored = sum(t.nbytes for name, t in tensors.items() if not name.endswith(extras))
+    assert 0.9 * bits < 8 * stored / count <= bits
 
 
-def test_a_float32_models_file_keeps_to_its_budget(tmp_path):
+def test_a_float32_models_tensors_keep_to_their_budget(tmp_path):
+    """Here `size` is that of codes, scales and floats. A `Job` counts the whole file."""
     model = llama(hidden_size=64)
     quantize_(model, gptq_auto(size=40_000), calibration=[batch_for(model, 9, 7)])
     cautions("", save_pretrained, model, tmp_path)
-    summary = inspect(tmp_path)
-    assert summary.quantized_bytes + summary.float_bytes <= 40_000 + 16 * len(summary.layers)
+    tensors = load_file(tmp_path / "model.safetensors")
+    stored = sum(t.nbytes for name, t in tensors.items() if not name.endswith(".weight_shape"))
+    assert 38_000 < stored <= 40_000
     assert_same_model(qsubclass.from_pretrained(tmp_path), model)
 
 

@@ -3,8 +3,10 @@
 import copy
 
 import families
+import pytest
 import torch
 import transformers as hf
+from checkpoints import Q_PROJ, random_llama, save_quietly
 from safetensors.torch import load_file
 
 from qsubclass.generation import upstream as generating
@@ -98,3 +100,73 @@ def test_who_takes_a_static_cache():
     )
     assert generating.takes_static_cache(families.llama())
     assert not generating.takes_static_cache(hf.GPTNeoForCausalLM(local))
+
+
+def test_the_initializers_do_what_initialize_weights_does():
+    with torch.device("meta"):
+        ours, theirs = (hf.LlamaForCausalLM(families.llama().config) for _ in range(2))
+    for model in (ours, theirs):
+        for weight in model.to_empty(device="cpu").parameters():
+            weight.data.fill_(7)
+    torch.manual_seed(1)
+    theirs.initialize_weights()
+    torch.manual_seed(1)
+    for initialize in upstream.initializers(ours):
+        initialize()
+    assert not any((weight == 7).any() for weight in ours.parameters())
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+
+
+def test_whether_their_compressed_tensors_reader_unpacks_while_loading(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    save_quietly(random_llama(4, 32), tmp_path)
+    request = hf.CompressedTensorsConfig(dequantize=True)
+    model = hf.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=request)
+    untouched = not hasattr(model.get_submodule(Q_PROJ), "weight_scale")
+    assert upstream.unpacks_while_loading() == untouched
+
+
+def test_who_generates_from_parts():
+    models = families.t5(), families.whisper(), families.llama(), families.vit()
+    assert list(map(upstream.generates_from_parts, models)) == [True, True, False, False]
+
+
+def test_tables_that_old_releases_stored_are_obsolete():
+    old = ["model.layers.0.self_attn.rotary_emb.inv_freq", "h.0.attn.bias", "h.0.attn.masked_bias"]
+    assert all(map(upstream.is_obsolete, old))
+    current = [*families.llama().state_dict(), *families.gpt2().state_dict()]
+    assert not any(map(upstream.is_obsolete, current))
+
+
+def test_conversions_that_split_a_weight_or_only_rename_it():
+    sizes = {key: size for key, size in families.DECODER.items() if key != "num_key_value_heads"}
+    (split,) = upstream.Conversions(hf.NomicBertModel(hf.NomicBertConfig(**sizes))).split_weights()
+    assert "Wqkv" in split
+    table, block = upstream.Conversions(families.mixtral()), "model.layers.0"
+    assert table.split_weights() == []
+    stored, ours = f"{block}.block_sparse_moe", f"{block}.mlp"
+    assert table.only_renames(f"{stored}.gate", f"{ours}.gate", "qweight")
+    assert not table.only_renames(f"{stored}.experts.0.w1", f"{ours}.experts", "qweight")
+
+
+def mamba():
+    config = hf.MambaConfig(**families.TEXT, hidden_size=8, state_size=2, num_hidden_layers=1)
+    return hf.MambaForCausalLM(config)
+
+
+def test_who_takes_a_dynamic_cache():
+    assert generating.takes_dynamic_cache(families.llama())
+    assert not generating.takes_dynamic_cache(mamba())
+
+
+@torch.no_grad()
+def test_a_step_gets_the_logits_that_generate_does():
+    model, inputs = families.llama(), families.padded(families.sentences(3, 6), "left")
+    options = {"max_new_tokens": 2, "return_dict_in_generate": True, "output_logits": True}
+    expected = model.generate(**inputs, **options)
+    ids, mask = expected.sequences[:, :7], (expected.sequences[:, :7] != 0).long()
+    cache = hf.DynamicCache(config=model.config)
+    for (start, end), logits in zip([(0, 6), (6, 7)], expected.logits, strict=True):
+        step = generating.step_inputs(model, ids[:, start:end], mask[:, :end], cache)
+        assert step[generating.cache_argument(model)] is cache
+        torch.testing.assert_close(model(**step).logits[:, 0], logits)

@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers as hf
 from checkpoints import Q_PROJ, assert_same_model, edit_tensors, is_quantized, save_quietly
-from families import FAMILIES, batch_for, llama, mixtral, qwen3_moe, vit
+from families import FAMILIES, batch_for, llama, mixtral, quantized, qwen3_moe, vit
 from transformers.quantizers import auto
 
 import qsubclass
@@ -111,6 +111,9 @@ def test_transformers_with_compressed_tensors_agrees_on_logits(tmp_path, family,
     quantize_(model, config, calibration=[batch])
     theirs = type(model).from_pretrained(save_quietly(model, tmp_path))
     ours = model(**batch).logits
-    # An activation on a rounding boundary may go either way, which moves the rest of its sequence.
     misses = (theirs(**batch).logits - ours).norm(dim=-1) / (ours - unquantized).norm(dim=-1)
-    assert misses.median() < 0.1 and misses.max() < 1
+    if any(weight.spec.scheme.activations for weight in quantized(model).values()):
+        # An activation on a rounding boundary may go either way, which moves the rest of its row.
+        assert misses.median() < 0.1 and misses.max() < 1
+    else:
+        assert misses.max() < 1e-3

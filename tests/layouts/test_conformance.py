@@ -14,8 +14,8 @@ from reference import DEVICES, DTYPES, assert_near, linear_with, random_codes, r
 from qsubclass import AffineQuantizedTensor, PlainLayout, TensorCoreTiledLayout, decompositions
 from qsubclass.layouts import LAYOUTS, Scheme
 
-# The tests of `kernels/` and `test_built_in_layouts_never_fall_back` cover speed's side of this.
-pytestmark = pytest.mark.filterwarnings("ignore::qsubclass.FallbackWarning")
+# A layout that lost its kernel would still give right results.
+pytestmark = pytest.mark.filterwarnings("error::qsubclass.FallbackWarning")
 
 SCHEMES = list(itertools.product([4, 8, 3, 2, 5, 6], [64, 32, 128, 256, 24, -1], [False, True]))
 
@@ -146,11 +146,12 @@ def test_input_gradient_saves_no_float_weight(make, device, compiled):
     assert all(t.numel() < 48 * 128 for t in floats)
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 @torch.no_grad()
-def test_compile(make, device):
+def test_compile(make, device, backend):
     layer = linear_with(make(24, 100)[0])
     torch.compiler.reset()
-    compiled = torch.compile(layer, fullgraph=True, dynamic=True)
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=backend)
     compiled(torch.randn(2, 5, 100, device=device))
     with torch.compiler.set_stance("fail_on_recompile"):
         for x in (torch.randn(3, 4, 100, device=device), torch.randn(7, 90, 100, device=device)):
