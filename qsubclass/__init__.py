@@ -18,6 +18,7 @@ from qsubclass.export.executorch import for_executorch
 from qsubclass.export.ties import drop_tied_copies_
 from qsubclass.integrations import hooks as _hooks
 from qsubclass.jobs.job import Job
+from qsubclass.kernels.cpu.standalone import kernel_library
 from qsubclass.layouts.cpu_blocked import CpuBlockedLayout
 from qsubclass.layouts.fragment import FragmentLayout
 from qsubclass.layouts.int8 import Int8PerChannelLayout
@@ -72,6 +73,7 @@ __all__ = [
     "int8_weight_only",
     "intx_weight_only",
     "join_projections",
+    "kernel_library",
     "load_",
     "merge_adapters_",
     "quantize_",

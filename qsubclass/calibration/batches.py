@@ -19,6 +19,14 @@ _NEEDS_TOKENS = (
 )
 
 
+@dataclass(frozen=True)
+class Call:
+    """An item of calibration data with both kinds of argument."""
+
+    args: tuple
+    kwargs: dict[str, Any]
+
+
 @dataclass(frozen=True, eq=False)
 class Batch:
     """One call of the model."""
@@ -89,8 +97,11 @@ def copied(tree: Any, device: torch.device | str) -> Any:
 
 
 def _arguments(item: Any, index: int) -> tuple[tuple, dict[str, Any]]:
-    args, kwargs = (), {}
-    if isinstance(item, Mapping):
+    args: tuple = ()
+    kwargs = {}
+    if isinstance(item, Call):
+        args, kwargs = item.args, item.kwargs
+    elif isinstance(item, Mapping):
         kwargs = dict(item)
     else:
         args = tuple(item) if isinstance(item, tuple | list) else (item,)

@@ -26,7 +26,8 @@ from qsubclass.calibration.multitensor import (
 )
 from qsubclass.calibration.offload import OffloadBudget, Offloader
 from qsubclass.calibration.sequences import advice
-from qsubclass.calibration.state import Sandbox, torch_state_kept
+from qsubclass.calibration.settings import settings_kept
+from qsubclass.calibration.state import Sandbox
 from qsubclass.calibration.upstream import attention_body, pytree, view_base
 from qsubclass.calibration.weights import MatrixId, Product, Weight, WeightTracker, result_dtype
 from qsubclass.kernels import dense
@@ -79,7 +80,7 @@ class Forward(TorchFunctionMode):
         """Run until the next suspension. `waiting` is then empty if the forward has ended."""
         self.waiting = []
         self.offloader.restore()
-        with self.scheduler.sandbox.entered(self._state), torch_state_kept():
+        with self.scheduler.sandbox.entered(self._state), settings_kept():
             self._greenlet.switch()
         if self.waiting:
             self.offloader.offload()
@@ -88,13 +89,14 @@ class Forward(TorchFunctionMode):
         """Unwind a suspended forward."""
         self._ended, self.waiting = True, []
         if self._greenlet:
-            with self.scheduler.sandbox.entered(self._state), torch_state_kept():
+            with self.scheduler.sandbox.entered(self._state), settings_kept():
                 self._greenlet.throw()
         self._deferred = None
         self.offloader.restore()  # whatever outlived the forward, such as a tensor that a hook kept
 
     def _call_model(self) -> None:
         args, kwargs = self._inputs()
+        torch.default_generator.manual_seed(self.batches[0].index)  # a reference draws the same
         try:
             with self:
                 self.scheduler.model(*args, **kwargs)
@@ -144,6 +146,7 @@ class Forward(TorchFunctionMode):
     ) -> Any:
         if self.diverged or self._ended:
             raise GreenletExit
+        self.scheduler.sandbox.before_reading((args, kwargs))
         try:
             return self._intercept(func, args, kwargs or {})
         except LanesDiverge:
@@ -154,6 +157,7 @@ class Forward(TorchFunctionMode):
         if self._deferred is not None and not _reads_no_values(func, args, kwargs):
             residual = _added_to(self._deferred[1], func, args, kwargs)
             self._finish_deferred(residual, _can_switch_in(func))
+            self.scheduler.sandbox.before_reading((args, kwargs))  # others have run meanwhile
         if func is F.multi_head_attention_forward:
             return self._attention(args, kwargs)
         if func == Tensor.data.__get__:  # type: ignore[attr-defined]
@@ -252,8 +256,9 @@ class Forward(TorchFunctionMode):
             self.scheduler.cannot_wait(self, product)
             return
         self.waiting = [product.lane(lane) for lane in range(len(self.batches))]
-        with torch_state_kept():
+        with settings_kept():
             getcurrent().parent.switch()
+        self.scheduler.sandbox.before_reading((product.x, product.bias))
 
     def _each_lane(self, product: Product, compute: Callable[..., Tensor]) -> Tensor:
         count = lane_count(tensors_in((product.x, product.bias, product.ends)))
@@ -299,7 +304,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if x.shape[-1] != weight.shape[-1]:
         return F.linear(x, weight.to(x.device))  # raises what the model itself would
     dtype = result_dtype(x)
-    result = dense.linear(x.to(weight.device, dtype), weight.to(dtype), rough=True)
+    result = dense.linear(x.to(weight.device, dtype), weight.to(dtype))
     result = result.to(x.device, dtype)
     return result if bias is None else result.add_(bias)
 

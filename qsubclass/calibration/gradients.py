@@ -20,6 +20,7 @@ from qsubclass.calibration import tokens
 from qsubclass.calibration.batches import Batch, copied
 from qsubclass.calibration.multitensor import tensors_in
 from qsubclass.calibration.offload import OffloadBudget, saved_within
+from qsubclass.calibration.settings import settings_kept
 from qsubclass.calibration.state import Sandbox, eagerly
 from qsubclass.calibration.upstream import attention_body
 from qsubclass.calibration.weights import MatrixId, Product, Weight, WeightTracker
@@ -79,14 +80,16 @@ def measure_gradients(
     budget: OffloadBudget,
 ) -> Gradients:
     """Leaves the model as it was. Raises RuntimeError if it has no gradient."""
-    sandbox = Sandbox(model)
-    mode = _Recorder(sandbox, weights, device)
+    mode = _Recorder(weights, device)
     home = next((p.device for p in model.parameters() if not p.is_meta), torch.device("cpu"))
     generator = torch.Generator().manual_seed(0)
-    with eagerly(model), torch.enable_grad():
+    with eagerly(model), settings_kept(), torch.enable_grad():
         for batch in batches:
             args, kwargs = copied((batch.args, batch.kwargs), home)
             tokens.tag_inputs(Batch(batch.index, args, kwargs).named(model), False)
+            torch.default_generator.manual_seed(batch.index)
+            # A new one each time: a buffer that is written in place joins this batch's graph.
+            sandbox = mode.sandbox = Sandbox(model)
             with sandbox.entered(sandbox.fork()), saved_within(budget):
                 with mode:
                     result = model(*args, **kwargs)
@@ -127,11 +130,11 @@ def _seeds(result: Any, generator: torch.Generator) -> tuple[list[Tensor], list[
 class _Recorder(TorchFunctionMode):
     """Makes the products itself, so that autograd keeps neither their inputs nor their weights."""
 
-    def __init__(
-        self, sandbox: Sandbox, weights: list[Weight], device: torch.device | None
-    ) -> None:
+    sandbox: Sandbox
+
+    def __init__(self, weights: list[Weight], device: torch.device | None) -> None:
         super().__init__()
-        self._sandbox, self._tracker, self._device = sandbox, WeightTracker(weights), device
+        self._tracker, self._device = WeightTracker(weights), device
         self.found = Gradients(other_uses=self._tracker.other_uses)
         self.source = torch.zeros((), device="cpu", requires_grad=True)  # all depends on it
 
@@ -148,7 +151,7 @@ class _Recorder(TorchFunctionMode):
             result = self._multiply(product)
             tokens.inherit(result, product.x)
             return result
-        self._sandbox.before_op(func, args)
+        self.sandbox.before_op(func, args)
         result = func(*args, **kwargs)
         if func is F.embedding and (found := tracker.find(args[1])):
             result = result.detach() + self.source.to(result)
@@ -200,12 +203,12 @@ class _Frozen(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, source: Tensor, matrix: MatrixId, device: Any) -> Tensor:
         ctx.read = lambda dtype: matrix[0].values(matrix[1]).to(device, dtype)
         weight = ctx.read(x.dtype)
-        return dense.linear(x.to(weight.device), weight, rough=True).to(x)
+        return dense.linear(x.to(weight.device), weight).to(x)
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
         to_input = None
         if ctx.needs_input_grad[0]:
             weight = ctx.read(g.dtype)
-            to_input = dense.matmul(g.to(weight.device), weight, rough=True).to(g)
+            to_input = dense.matmul(g.to(weight.device), weight).to(g)
         return to_input, torch.zeros((), device="cpu"), None, None

@@ -136,30 +136,39 @@ def _has_storage(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
 
 
+class Shelf:
+    """Keeps tensors for later: in memory while there is `room`, and then on disk."""
+
+    def __init__(self, budget: OffloadBudget, room: int | None) -> None:
+        self._room, self._file = room, _SpillFile(budget)
+
+    def put(self, tensor: Tensor) -> Any:
+        weight = isinstance(tensor, nn.Parameter) or isinstance(view_base(tensor), nn.Parameter)
+        if weight or not tensor.is_cpu or type(tensor) is not Tensor or self._room is None:
+            return tensor
+        self._room -= tensor.nbytes
+        if self._room >= 0:
+            return tensor.detach()
+        values = tensor.detach().clone()  # dense, and in the order that a backward expects
+        return self._file.write(values.untyped_storage()), values.to("meta")
+
+    def take(self, kept: Any) -> Tensor:
+        if isinstance(kept, Tensor):
+            return kept
+        place, like = kept
+        values = torch.empty(0, dtype=like.dtype, device="cpu")
+        return values.set_(self._file.read(place), 0, like.shape, like.stride())
+
+    def close(self) -> None:
+        self._file.close()
+
+
 @contextmanager
 def saved_within(budget: OffloadBudget) -> Iterator[None]:
     """What autograd saves for a backward pass in this block waits on disk, past the budget."""
     if budget.free_bytes is None:
         yield
         return
-    room, file = budget.free_bytes, _SpillFile(budget)
-
-    def put(tensor: Tensor) -> Any:
-        nonlocal room
-        weight = isinstance(tensor, nn.Parameter) or isinstance(view_base(tensor), nn.Parameter)
-        if weight or not tensor.is_cpu or type(tensor) is not Tensor:
-            return tensor
-        if (room := room - tensor.nbytes) >= 0:
-            return tensor.detach()
-        values = tensor.detach().clone()  # dense, and in the order that the backward expects
-        return file.write(values.untyped_storage()), values.to("meta")
-
-    def take(saved: Any) -> Tensor:
-        if isinstance(saved, Tensor):
-            return saved
-        place, like = saved
-        values = torch.empty(0, dtype=like.dtype, device="cpu")
-        return values.set_(file.read(place), 0, like.shape, like.stride())
-
-    with closing(file), saved_tensors_hooks(put, take):
+    shelf = Shelf(budget, budget.free_bytes)
+    with closing(shelf), saved_tensors_hooks(shelf.put, shelf.take):
         yield

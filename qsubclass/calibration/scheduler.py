@@ -92,7 +92,7 @@ class Pass:
 
     def run(self) -> None:
         """Settle every matrix that the batches reach."""
-        with torch.no_grad(), eagerly(self.model):
+        with torch.no_grad(), eagerly(self.model), self.sandbox.interleaving(self.budget):
             # A matrix that comes up again after it was settled has missed some of its inputs.
             # All such matrices are settled first, on the float model, and the others redone.
             given = _matrices_of(self.settled)

@@ -1,26 +1,50 @@
-"""What a suspended forward must keep to itself: the model's state, and torch's."""
+"""Each forward's own version of the model's state."""
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
+from functools import partial
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from qsubclass.calibration import upstream
-from qsubclass.calibration.multitensor import writes_first
+from qsubclass.calibration import touches, upstream
+from qsubclass.calibration.multitensor import tensors_in, writes_first
+from qsubclass.calibration.offload import OffloadBudget, Shelf
 
 _MAX_NESTING = 5
+_ROOM_FOR_BUFFERS = 16 << 20  # under a memory budget; a decoder's caches go on to disk
 
 
 class State(NamedTuple):
     """One forward's version of the model."""
 
     attributes: list[dict[str, Any]]  # each module's `__dict__`
-    written: dict[int, Tensor]  # the values of the buffers that it wrote, by the original's id
+    written: dict["_Clone", Any]  # the values of the buffers that it wrote, from a Shelf
     parameters: dict[nn.Parameter, Tensor]  # the values of the parameters that it wrote
+
+
+class _Clone:
+    """The forwards' stand-in for a buffer, which holds one forward's values at a time."""
+
+    def __init__(self, original: Tensor) -> None:
+        self.original, self.tensor = original, original.detach().clone()
+        self._holder: State | None = None
+        self._version = upstream.version(self.tensor)
+
+    def hand_to(self, state: State, shelf: Shelf) -> None:
+        holder, values = self._holder, self.tensor.detach()
+        if holder is state:
+            return
+        if holder is not None and upstream.version(values) != self._version:
+            holder.written[self] = shelf.put(values.to("cpu", copy=True))
+        if self in state.written:
+            values.copy_(shelf.take(state.written[self]))
+        elif holder is not None and self in holder.written:
+            values.copy_(self.original.detach())
+        self._holder, self._version = state, upstream.version(values)
 
 
 class Sandbox:
@@ -34,7 +58,10 @@ class Sandbox:
     def __init__(self, model: nn.Module) -> None:
         self.modules = list(model.modules())
         self._originals = [vars(module) for module in self.modules]
-        self._clones: dict[int, tuple[Tensor, Tensor]] = {}  # (original, clone)
+        self._clones: dict[Any, _Clone] = {}  # by storage
+        self._state: State | None = None
+        self._shelf = Shelf(OffloadBudget(), None)
+        self._current: list[int] | None = None  # while interleaving: the modules swapped so far
         self._by_storage: dict[int, list[nn.Parameter]] = {}
         for parameter in filter(_has_storage, model.parameters()):
             self._by_storage.setdefault(_address(parameter), []).append(parameter)
@@ -60,32 +87,67 @@ class Sandbox:
         return State(attributes, {}, {})
 
     @contextmanager
+    def interleaving(self, budget: OffloadBudget) -> Iterator[None]:
+        """For many short turns: `entered` then swaps only what a forward goes on to touch.
+
+        Each of its ops must be shown to `before_reading`.
+        """
+        self._shelf = Shelf(budget, None if budget.free_bytes is None else _ROOM_FOR_BUFFERS)
+        self._current = list(range(len(self.modules)))
+        try:
+            with closing(self._shelf), touches.watching(self.modules):
+                yield
+        finally:
+            self._current = None
+            self._restore_modules()
+
+    @contextmanager
     def entered(self, state: State) -> Iterator[None]:
         """Give the model this state for a while."""
-        for key, values in state.written.items():
-            self._clones[key][1].copy_(values)
-        versions = {key: upstream.version(clone) for key, (_, clone) in self._clones.items()}
         try:
             for parameter, values in state.parameters.items():
                 self._backups[parameter] = (parameter.data, None)
                 parameter.data = values
-            self._install(state.attributes)
+            self._switch(state)
             yield
         finally:
-            try:
-                self._install(self._originals)
-            except KeyboardInterrupt:  # half a swap would leave the model broken
-                self._install(self._originals)
-                raise
-            for key, (original, clone) in self._clones.items():
-                if upstream.version(clone) != versions[key]:
-                    state.written[key] = clone.to("cpu", copy=True)
-                if key in state.written:
-                    clone.copy_(original)
+            self._switch(None)
             while self._backups:
                 parameter, (data, backup) = self._backups.popitem()
                 state.parameters[parameter] = parameter.data.clone()
                 parameter.data = data if backup is None else data.copy_(backup)
+
+    def _switch(self, state: State | None) -> None:
+        self._state = state
+        if self._current is not None:
+            while self._current:
+                index = self._current.pop()
+                touches.on_next(self.modules[index], partial(self._bring, index))
+        elif state is None:
+            self._restore_modules()
+        else:
+            for clone in self._clones.values():
+                clone.hand_to(state, self._shelf)
+            self._install(state.attributes)
+
+    def _bring(self, index: int) -> None:
+        attributes = self._originals if self._state is None else self._state.attributes
+        object.__setattr__(self.modules[index], "__dict__", attributes[index])
+        assert self._current is not None
+        self._current.append(index)
+
+    def _restore_modules(self) -> None:
+        try:
+            self._install(self._originals)
+        except KeyboardInterrupt:  # half a swap would leave the model broken
+            self._install(self._originals)
+            raise
+
+    def before_reading(self, arguments: Any) -> None:
+        """Give the buffers among an op's arguments the running forward's values."""
+        for tensor in tensors_in(arguments) if self._clones and self._state else ():
+            if _has_storage(tensor) and (clone := self._clones.get(tensor.untyped_storage())):
+                clone.hand_to(self._state, self._shelf)  # type: ignore[arg-type]
 
     def before_op(self, func: Callable, args: tuple) -> None:
         """If the op writes to a parameter, or to a view of one, keep its values to put back."""
@@ -108,8 +170,9 @@ class Sandbox:
         if isinstance(value, Tensor):
             if not clone or type(value) is not Tensor or isinstance(value, nn.Parameter):
                 return value
-            result = value.detach().clone()
-            self._clones[id(value)] = (value, result)
+            twin = _Clone(value)
+            result = twin.tensor
+            self._clones[result.untyped_storage() if _has_storage(result) else id(result)] = twin
         elif depth > _MAX_NESTING:
             return value
         elif type(value) in (list, tuple, set):
@@ -149,20 +212,6 @@ def _holds_tensors(value: Any, depth: int) -> bool:
         items = value.values() if isinstance(value, dict) else value
         return any(_holds_tensors(item, depth + 1) for item in items)
     return _is_plain_object(value) and _holds_tensors(vars(value), depth + 1)
-
-
-@contextmanager
-def torch_state_kept() -> Iterator[None]:
-    """Wrap a greenlet switch in this: torch keeps its modes per thread, not per greenlet."""
-    dtypes = {device: torch.get_autocast_dtype(device) for device in ("cpu", "cuda")}
-    try:
-        # On exit inference_mode puts back grad mode, inference mode and whether autocast is on.
-        with upstream.function_modes_kept(), torch.inference_mode(False):
-            torch.set_grad_enabled(False)
-            yield
-    finally:
-        for device, dtype in dtypes.items():
-            torch.set_autocast_dtype(device, dtype)
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from types import FunctionType
 from typing import Any
 
@@ -15,6 +15,76 @@ from torch.utils import _pytree as pytree  # noqa: F401
 MODULE_REGISTRIES = vars(nn.Module()).keys() - {"_buffers"}  # parameters, children, hooks, flags
 # Those that a first forward may add to, as transformers does to capture hidden states.
 LAZY_REGISTRIES = {"_parameters", "_modules", "_forward_hooks", "_forward_pre_hooks"}
+
+_C: Any = torch._C
+_FLAGS = (
+    *("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic", "nnpack_enabled"),
+    *("mkldnn_enabled", "mkldnn_deterministic", "sdp_priority_order"),
+    *("math_sdp_allow_fp16_bf16_reduction", "cublas_allow_fp16_accumulation"),
+)
+_ATTENTIONS = ("flash", "mem_efficient", "math", "cudnn", "overrideable")
+_PRECISIONS = (  # each sets those after it
+    ("generic", "all"),
+    *(("cuda", op) for op in ("all", "matmul", "conv", "rnn")),
+    *(("mkldnn", op) for op in ("all", "matmul", "conv", "rnn")),
+)
+
+
+def _autocast_depth() -> int:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
+
+
+def _set_autocast_depth(depth: int) -> None:
+    while (now := _autocast_depth()) != depth:
+        (torch.autocast_increment_nesting if now < depth else torch.autocast_decrement_nesting)()
+
+
+def _or_none(read: Callable[[], Any]) -> Any:
+    """The older settings of precision refuse to answer where the newer ones contradict them."""
+    try:
+        return read()
+    except RuntimeError:
+        return None
+
+
+SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
+    *((getattr(_C, f"_get_{flag}"), getattr(_C, f"_set_{flag}")) for flag in _FLAGS),
+    *(
+        (getattr(_C, f"_get_{kind}_sdp_enabled"), getattr(_C, f"_set_sdp_use_{kind}"))
+        for kind in _ATTENTIONS
+    ),
+    (
+        partial(_or_none, torch.get_float32_matmul_precision),
+        lambda value: value is None or _C._set_float32_matmul_precision(value),
+    ),
+    (
+        partial(_or_none, _C._get_cudnn_allow_tf32),
+        lambda value: value is None or _C._set_cudnn_allow_tf32(value),
+    ),
+    *(
+        (partial(_C._get_fp32_precision_getter, *key), partial(_C._set_fp32_precision_setter, *key))
+        for key in _PRECISIONS
+    ),
+    *(
+        (partial(torch.get_autocast_dtype, device), partial(torch.set_autocast_dtype, device))
+        for device in ("cpu", "cuda")
+    ),
+    (torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
+    (_autocast_depth, _set_autocast_depth),
+    (torch.get_default_dtype, torch.set_default_dtype),
+    (torch.get_num_threads, torch.set_num_threads),
+    (torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled),
+    (
+        lambda: (_C._get_deterministic_algorithms(), _C._get_deterministic_algorithms_warn_only()),
+        lambda value: _C._set_deterministic_algorithms(value[0], warn_only=value[1]),
+    ),
+    (
+        lambda: (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),
+        lambda value: torch.set_anomaly_enabled(*value),
+    ),
+]
+"""How to read and write each setting that a forward may change, in the order to restore them."""
 
 
 def version(tensor: Tensor) -> int | None:

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qsubclass.kernels.ops import library, triton_for
+from qsubclass.kernels.ops import triton_for
+from qsubclass.kernels.schemas import define, library
 
 
 def has_decoder(layout: str, device: torch.device) -> bool:
@@ -36,11 +37,10 @@ def _fake(x: Tensor, layout: str, *args: Any) -> list[Tensor]:
     return [x.new_empty((*x.shape[:-1], n)) for n in sizes]
 
 
-library.define(
-    "merged_linear(Tensor x, str layout, Tensor[] codes, Tensor[] scales, Tensor?[] zeros, "
+merged_linear = define(
+    "merged_linear",
+    "(Tensor x, str layout, Tensor[] codes, Tensor[] scales, Tensor?[] zeros, "
     "Tensor?[] biases, int[] sizes, int bits, int group_size) -> Tensor[]",
-    tags=(torch.Tag.pt2_compliant_tag,),
 )
-merged_linear = torch.ops.qsubclass.merged_linear.default
 library.impl("merged_linear", _merged_linear, "CompositeExplicitAutograd")
 torch.library.register_fake(merged_linear, _fake, lib=library)

@@ -9,52 +9,70 @@ from torch import Tensor
 _MIN_ONEDNN_WORK = 1 << 22
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, rough: bool = False) -> Tensor:
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x [..., K] times weight [N, K] transposed, plus bias [N]. Not differentiable.
 
     On a CPU this is made in float32, since 16-bit products crawl on processors without instructions
-    for them. Where it has them, a `rough` product is made in bfloat16, at twice the speed.
+    for them. Operands that are bfloat16 already use those instructions, where there are any.
     """
-    if (
-        x.device.type != "cpu"
-        or x.dtype != weight.dtype
-        or x.dtype == torch.float64
-        or x.numel() * weight.shape[0] < _MIN_ONEDNN_WORK
-        or not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)
-        or torch.is_autocast_enabled("cpu")
-    ):
+    if not _is_ours(x, weight):
         return F.linear(x, weight, bias)
-    dtype = _product_dtype(rough)
-    bias = None if bias is None else bias.detach().to(dtype).contiguous()
-    weight = weight.detach().to(dtype)
-    if _mkl_is_fast(dtype):
-        return F.linear(x.detach().float(), weight, bias).to(x.dtype)
-    # oneDNN is fast on a dense matrix in either order, and a hundred times slower on a slice.
-    weight = weight.T.contiguous().T if weight.stride(0) == 1 else weight.contiguous()
-    product = torch.ops.mkldnn._linear_pointwise
-    return product(x.detach().to(dtype), weight, bias, "none", [], "").to(x.dtype)
+    rows, weight = x.detach().reshape(-1, x.shape[-1]), weight.detach()
+    bias = None if bias is None else bias.detach()
+    bulk = _bulk(len(rows), x.dtype)
+    products = [_by_onednn(rows[:bulk], weight, bias)] if bulk else []
+    if bulk < len(rows):
+        wide = None if bias is None else bias.float()
+        products.append(F.linear(rows[bulk:].float(), weight.float(), wide).to(x.dtype))
+    whole = torch.cat(products) if products[1:] else products[0]
+    return whole.view(*x.shape[:-1], -1).detach()  # no view, as far as callers can tell
 
 
-def matmul(a: Tensor, b: Tensor, *, rough: bool = False) -> Tensor:
+def matmul(a: Tensor, b: Tensor) -> Tensor:
     """a [M, K] times b [K, N]."""
-    return linear(a, b.T, rough=rough)
+    return linear(a, b.T)
 
 
-def add_product_(total: Tensor, a: Tensor, b: Tensor, *, rough: bool = False) -> Tensor:
-    """total [M, N] += a [M, K] times b [K, N]; where it can, without a temporary."""
-    on_onednn = total.is_cpu and not _mkl_is_fast(_product_dtype(rough))
-    if on_onednn or a.dtype != total.dtype:
-        return total.add_(matmul(a, b, rough=rough))
-    return total.addmm_(a, b)
+def add_product_(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """total [M, N] += a [M, K] times b [K, N], all of one dtype."""
+    bulk = _bulk(len(b), a.dtype) if _is_ours(a, b.T) else 0
+    if bulk:
+        total.add_(_by_onednn(a[:, :bulk], b[:bulk].T, None))
+    return total.addmm_(a[:, bulk:], b[bulk:]) if bulk < len(b) else total
+
+
+def _is_ours(x: Tensor, weight: Tensor) -> bool:
+    """Whether we choose how to multiply, and do not leave it to PyTorch."""
+    return (
+        x.is_cpu
+        and x.dtype == weight.dtype != torch.float64
+        and x.numel() * weight.shape[0] >= _MIN_ONEDNN_WORK
+        and torch.backends.mkldnn.is_available()
+        and bool(torch.backends.mkldnn.enabled)
+        and not torch.is_autocast_enabled("cpu")
+    )
+
+
+def _bulk(tokens: int, dtype: torch.dtype) -> int:
+    """How many of the tokens go to oneDNN: 64, 128, 192, 256, 384, 512, 768 and so on.
+
+    It keeps half a megabyte for each shape that it has seen, for as long as the process lives.
+    """
+    step = max(64, 1 << max(0, tokens.bit_length() - 2))
+    return 0 if _mkl_is_fast(fastest_cpu_dtype(dtype)) else tokens // step * step
+
+
+def _by_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    dtype = fastest_cpu_dtype(x.dtype)
+    weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype).contiguous()
+    # It is fast on a dense matrix in either order, and a hundred times slower on a slice.
+    weight = weight.T.contiguous().T if weight.stride(0) == 1 else weight.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(x.to(dtype), weight, bias, "none", [], "").to(x.dtype)
 
 
 def fastest_cpu_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype to multiply tensors of `dtype` in, with no loss of accuracy."""
     return dtype if dtype == torch.bfloat16 and _has_bfloat16() else torch.float32
-
-
-def _product_dtype(rough: bool) -> torch.dtype:
-    return torch.bfloat16 if rough and _has_bfloat16() else torch.float32
 
 
 @functools.cache

@@ -14,17 +14,16 @@ from torch import Tensor
 
 from qsubclass.diagnostics import warn_once
 from qsubclass.kernels.cuda import has_decoder
-from qsubclass.kernels.ops import check_devices, library
+from qsubclass.kernels.ops import check_devices
+from qsubclass.kernels.schemas import define, library
 
 _SCHEMA = (
     "(Tensor x, Tensor ends, str layout, Tensor codes, Tensor scales, Tensor? zeros, "
     "Tensor? order, Tensor? input_grid, int n, int bits, int group_size, bool int8_inputs) "
     "-> Tensor"
 )
-library.define(
-    "grouped_linear" + _SCHEMA, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe)
-)
-library.define("fused_grouped_linear" + _SCHEMA, tags=(torch.Tag.pt2_compliant_tag,))
+grouped_linear = define("grouped_linear", _SCHEMA, torch.Tag.cudagraph_unsafe)
+fused_grouped_linear = define("fused_grouped_linear", _SCHEMA)
 
 _MAX_FUSED_EXPERTS = 4095
 """Every program of the kernel holds all the offsets in registers."""
@@ -107,5 +106,3 @@ library.impl("grouped_linear", _grouped_linear, "CompositeExplicitAutograd")
 library.impl("fused_grouped_linear", _fused_grouped_linear, "CompositeExplicitAutograd")
 torch.library.register_fake("qsubclass::grouped_linear", _fake, lib=library)
 torch.library.register_fake("qsubclass::fused_grouped_linear", _fake, lib=library)
-grouped_linear = torch.ops.qsubclass.grouped_linear.default
-fused_grouped_linear = torch.ops.qsubclass.fused_grouped_linear.default

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from qsubclass.kernels import cpu
-from qsubclass.kernels.ops import check_devices, library
+from qsubclass.kernels.ops import check_devices
+from qsubclass.kernels.schemas import define, library
 
 FUSED_LAYOUTS = ("blocked", "int8")
 EMBEDDING_SCHEMA = (
@@ -23,8 +24,7 @@ EMBEDDING_SCHEMA = (
 def define_embedding(layout: str, reference: Callable[..., Tensor]) -> OpOverload:
     """Define a layout's op. `reference` is the same lookup in plain PyTorch, for any device."""
     name = f"{layout}_embedding"
-    library.define(name + EMBEDDING_SCHEMA, tags=(torch.Tag.pt2_compliant_tag,))
-    op: OpOverload = getattr(torch.ops.qsubclass, name).default
+    op = define(name, EMBEDDING_SCHEMA)
 
     def first_call(indices: Tensor, *args: Any) -> Tensor:
         check_devices(indices, *args)

@@ -16,20 +16,18 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from qsubclass.diagnostics import warn_once
+from qsubclass.kernels.schemas import define, library
 
 LINEAR_SCHEMA = (
     "(Tensor x, Tensor codes, Tensor scales, Tensor? zeros, Tensor? bias, Tensor? input_grid, "
     "int n, int bits, int group_size, bool int8_inputs) -> Tensor"
 )
 
-library = torch.library.Library("qsubclass", "FRAGMENT")
-
 
 def define_linear(layout: str, reference: Callable[..., Tensor]) -> OpOverload:
     """Define a layout's op. `reference` is the same product in plain PyTorch, for any device."""
     name = f"{layout}_linear"
-    library.define(name + LINEAR_SCHEMA, tags=(torch.Tag.pt2_compliant_tag,))
-    op: OpOverload = getattr(torch.ops.qsubclass, name).default
+    op = define(name, LINEAR_SCHEMA)
 
     def fallback(x: Tensor, *args: Any) -> Tensor:
         check_devices(x, *args)

@@ -4,14 +4,17 @@ import torch
 from torch import Tensor
 
 from qsubclass.kernels import cpu
-from qsubclass.kernels.ops import library, triton_for
+from qsubclass.kernels.ops import triton_for
+from qsubclass.kernels.schemas import define
 
-library.define(
-    "round_in_turn(Tensor values, Tensor anchors, Tensor feedback, Tensor scales, Tensor lows, "
-    "Tensor highs, Tensor groups) -> Tensor"
+define(
+    "round_in_turn",
+    "(Tensor values, Tensor anchors, Tensor feedback, Tensor scales, Tensor lows, "
+    "Tensor highs, Tensor groups) -> Tensor",
 )
-library.define(
-    "grid_errors(Tensor values, Tensor costs, Tensor inverses, Tensor points, int top) -> Tensor"
+define(
+    "grid_errors",
+    "(Tensor values, Tensor costs, Tensor inverses, Tensor points, int top) -> Tensor",
 )
 
 

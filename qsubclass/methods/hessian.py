@@ -75,7 +75,7 @@ class Statistics:
     ) -> None:
         """For a weight [N, K] that writes to a residual stream, whose error it can also repair."""
         self.add(inputs)
-        error = linear(reference - inputs, weight, rough=True).add_(reference_stream).sub_(stream)
+        error = linear(reference - inputs, weight).add_(reference_stream).sub_(stream)
         self._output_drift = self._add_drift(self._output_drift, error, inputs)
 
     def _add_drift(self, total: Tensor | None, errors: Tensor, inputs: Tensor) -> Tensor:
@@ -87,7 +87,7 @@ class Statistics:
                 add_product_(sketch, _rows(mixed, chosen).T, _rows(inputs, chosen))
         if total is None:
             total = errors.new_zeros(errors.shape[1], inputs.shape[1])
-        return add_product_(total, errors.T, inputs, rough=True)
+        return add_product_(total, errors.T, inputs)
 
     @property
     def drifts(self) -> tuple[bool, bool]:

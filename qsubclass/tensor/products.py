@@ -26,8 +26,6 @@ def fused_linear(x: Tensor, w: AffineQuantizedTensor, bias: Tensor | None = None
         x = _densified(x)
     if bias is not None and (bias.shape != (spec.n,) or bias.dtype != x.dtype):
         return fused_linear(x, w).add_(bias)
-    if x.requires_grad and unfused.beats_fused(x, w):  # inference always takes the same kernel
-        return unfused.linear(x, w, bias)
     parts, scheme = w.parts, spec.scheme
     int8_inputs = spec.int8_inputs and _may_round_inputs()
     tensors = (

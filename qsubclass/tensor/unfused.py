@@ -16,7 +16,6 @@ from qsubclass.tensor.subclass import AffineQuantizedTensor
 from qsubclass.tensor.upstream import in_backward
 
 _VALUES_AT_ONCE = 1 << 22
-_MANY_ROWS = 64
 
 
 def over_outputs(a: Tensor, w: AffineQuantizedTensor, ends: Tensor | None = None) -> Tensor:
@@ -46,34 +45,13 @@ def over_outputs(a: Tensor, w: AffineQuantizedTensor, ends: Tensor | None = None
 def _matrix_over_outputs(a: Tensor, parts: Parts, spec: Spec) -> Tensor:
     dtype = dense.fastest_cpu_dtype(a.dtype)
     products = (
-        dense.matmul(a[..., rows].to(dtype).contiguous(), block, rough=dtype == torch.bfloat16)
+        dense.matmul(a[..., rows].to(dtype).contiguous(), block)
         for rows, block in _blocks(parts, spec, dtype)
     )
     total = next(products)
     for product in products:
         total = total.float().add_(product)
     return parts.restore(total.to(a.dtype))
-
-
-def beats_fused(x: Tensor, w: AffineQuantizedTensor) -> bool:
-    """Whether `linear` is the faster way: the fused CPU kernels multiply in float32."""
-    return (
-        _can_look_up(x, w)
-        and dense.fastest_cpu_dtype(x.dtype) == torch.bfloat16
-        and x.shape[-1] == w.spec.k
-        and x.numel() >= _MANY_ROWS * w.spec.k
-        and not w.spec.int8_inputs
-    )
-
-
-def linear(x: Tensor, w: AffineQuantizedTensor, bias: Tensor | None) -> Tensor:
-    """x [..., K] times the stored [N, K] matrix, transposed, plus bias [N]; all in bfloat16."""
-    x = w.parts.prepare(x)
-    products = [
-        dense.linear(x, block, None if bias is None else bias[rows], rough=True)
-        for rows, block in _blocks(w.parts, w.spec, x.dtype)
-    ]
-    return torch.cat(products, -1) if products[1:] else products[0]
 
 
 def _can_look_up(a: Tensor, w: AffineQuantizedTensor) -> bool:

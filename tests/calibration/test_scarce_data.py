@@ -33,6 +33,7 @@ class Residual(nn.Module):
 @pytest.mark.parametrize("size", [1e2, 1e3, 1e5, 1e6])
 @pytest.mark.parametrize("where", [(0, 5), (1999, 5), 700, ([3, 900, 1600], [1, 70, 70])])
 @pytest.mark.parametrize("shape", [(8, 256, 128), (1, 2048, 128), (8, 4, 64, 128)])
+@pytest.mark.slow
 def test_an_outlier(make, size, where, shape):
     model, data, unseen = make(), torch.randn(2048, 128), torch.randn(512, 128)
     data[where] = size

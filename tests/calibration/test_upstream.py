@@ -116,3 +116,12 @@ def test_accelerates_offloading_is_recognized():
     assert not upstream.is_offloading(layer)
     add_hook_to_module(layer, AlignDevicesHook("cpu", offload=True), append=True)
     assert upstream.is_offloading(layer)
+
+
+def test_every_setting_takes_back_what_it_gave():
+    before = [read() for read, _ in upstream.SETTINGS]
+    with torch.autocast("cpu"):
+        assert [read() for read, _ in upstream.SETTINGS] != before  # its depth
+    for (read, write), value in zip(upstream.SETTINGS, before, strict=True):
+        write(value)
+        assert read() == value

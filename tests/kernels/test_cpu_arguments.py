@@ -63,7 +63,6 @@ def test_messages():
         refusal("blocked", blocked | {"input_grid": torch.ones(2), "int8_inputs": True}),
         refusal("plain", valid_arguments("plain") | {"int8_inputs": True}),
         refusal("int8", int8 | {"input_grid": torch.ones(1), "int8_inputs": True}),
-        refusal("int8", int8 | {"x": torch.ones(2**17), "int8_inputs": True}),
     ]
     assert_expected_inline(
         "\n".join(messages),
@@ -73,8 +72,7 @@ qsubclass::blocked_linear: x must be Float, BFloat16 or Half, not Double
 qsubclass::blocked_linear: takes 2, 3, 4, 5, 6 or 8 bits with group_size -1 or a multiple of 32, not bits=4 with group_size=48
 qsubclass::blocked_linear: input_grid needs the int8 layout and int8_inputs
 qsubclass::plain_linear: int8_inputs needs the blocked or the int8 layout
-qsubclass::int8_linear: input_grid has shape [1], but x of shape [2, 256] and this n, bits and group_size need [2]
-qsubclass::int8_linear: int8_inputs could overflow 32-bit sums on groups of 131072 columns; use smaller groups or exact activations""",
+qsubclass::int8_linear: input_grid has shape [1], but x of shape [2, 256] and this n, bits and group_size need [2]""",
     )
 
 

@@ -80,6 +80,7 @@ def start(**environment):
     )
 
 
+@pytest.mark.slow
 def test_concurrent_first_calls_build_once(builds):
     processes = [start(FAKE_SECONDS="2") for _ in range(3)]
     assert [process.communicate()[0] for process in processes] == ["True\n"] * 3
@@ -120,6 +121,7 @@ def test_a_damaged_library_is_replaced(builds):
     assert builds() == 2
 
 
+@pytest.mark.slow
 def test_a_library_cut_short_is_never_loaded(builds):
     assert start().communicate()[0] == "True\n"
     (library,) = cache_folder().glob("*.so")

@@ -36,6 +36,7 @@ def self_check(folder, compiler, flags, runner=()):
 
 # These differ from a sibling in their dot product, which the self-check covers at a lower price.
 @pytest.mark.parametrize("name", [n for n in HOST_PATHS if n not in ("avx512_bw", "avx_vnni")])
+@pytest.mark.slow
 def test_the_kernels_on_the_other_paths(name):
     if name == cpu.loaded_path():
         pytest.skip("the other test files run on this path")
@@ -49,6 +50,7 @@ def test_the_kernels_on_the_other_paths(name):
 
 
 @pytest.mark.parametrize("path", HOST_PATHS.values(), ids=HOST_PATHS)
+@pytest.mark.slow
 def test_arithmetic_under_sanitizers(path, tmp_path):
     compiler, flags = build.find_compiler(), ["-fsanitize=address,undefined"]
     probe = [*compiler, *flags, "-x", "c++", "-", "-o", tmp_path / "probe"]
@@ -57,6 +59,7 @@ def test_arithmetic_under_sanitizers(path, tmp_path):
     self_check(tmp_path, compiler, [*flags, "-fno-sanitize-recover=all", *path.flags])
 
 
+@pytest.mark.slow
 def test_neon_under_an_emulator(tmp_path):
     compiler, emulator = "aarch64-linux-gnu-g++", "qemu-aarch64"
     if not (shutil.which(compiler) and shutil.which(emulator)):

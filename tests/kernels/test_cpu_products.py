@@ -6,6 +6,7 @@ test_cpu_paths.py runs this file again on each other path that the host has.
 import functools
 import itertools
 import re
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -49,7 +50,11 @@ def usual_schemes():
 
 @pytest.fixture(autouse=True, scope="module")
 def kernels():
+    """In float32 on any processor, unless a test asks otherwise."""
     assert cpu.load()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("QSUBCLASS_CPU_BFLOAT16", "0")
+        yield
 
 
 def random_weight(n, k, scheme, scale_dtype=torch.float16):
@@ -231,11 +236,76 @@ def test_each_merged_weight_may_bring_its_scheme(widths, rows):
 
 
 def test_the_longest_rows_do_not_overflow():
-    """int8 inputs up to the documented limit; exact ones beyond it."""
-    for k, activations in ((2**17 - 1, "int8"), (2**17 + 1, None)):
+    """On either side of the length at which a 32-bit sum could."""
+    for k, activations in ((2**17 - 1, "int8"), (2**17, "int8"), (2**17 + 1, None)):
         weight = Affine.of(torch.zeros(1, k, dtype=torch.uint8), torch.ones(1, 1), None, 8, -1)
         x = torch.full((1, k), -127.5 if activations else -128.0)
         assert product(INT8, Scheme(8, -1, True, activations), weight, x).item() == k * 128 * 128
+
+
+@pytest.mark.parametrize(
+    ("layout", "kind"), [(INT8, "int8"), (INT8, "int8_static"), (BLOCKED, "int8")]
+)
+def test_int8_inputs_of_any_length(layout, kind):
+    scheme = Scheme(8, -1, False, kind)
+    check(layout, scheme, random_weight(8, 2**17 + 5, scheme), torch.randn(3, 2**17 + 5))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS[:5], ids=repr)
+@pytest.mark.parametrize("size", [1e3, 1e4, 1e6, 1.7e9, 1e30])
+@pytest.mark.parametrize("columns", [[0], [5, 70], range(0, 128, 3), range(96)], ids=len)
+def test_large_inputs_whose_weights_are_zero(layout, size, columns):
+    scheme = Scheme(8, -1) if layout is INT8 else Scheme(4, 64)
+    weight, columns = random_weight(32, 128, scheme), list(columns)
+    weight.codes[:, columns] = 1 << scheme.bits - 1
+    for rows in (1, 2, 9, 32, 33):
+        x = torch.randn(rows, 128)
+        x[torch.arange(rows)[:, None][torch.arange(rows) % 3 != 1], columns] = size
+        expected = x.double() @ weight.dequantize(torch.float64).T
+        errors = (product(layout, scheme, weight, x) - expected).norm(dim=1)
+        assert (errors < 5e-5 * expected.norm(dim=1)).all(), rows
+
+
+def test_one_large_input_beside_one_other():
+    scheme, x = Scheme(4, 64), torch.zeros(1, 64)
+    weight = random_weight(32, 64, scheme)
+    weight.codes[:, 0], x[0, :2] = 8, torch.tensor([1e4, 1 / 3])
+    expected = x @ weight.dequantize().T
+    torch.testing.assert_close(product(BLOCKED, scheme, weight, x), expected, rtol=1e-6, atol=0)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="they are for Linux")
+@pytest.mark.parametrize("layout", LAYOUTS, ids=repr)
+def test_products_in_bfloat16(layout, monkeypatch):
+    """They take the weight as bfloat16 holds it, and so differ from those in float32."""
+    exact = [scheme for scheme in schemes(layout) if not scheme.activations]
+    for scheme, n, k in [*((s, 83, 300) for s in exact), (exact[-1], 300, 4100)]:
+        weight, x = random_weight(n, k, scheme), torch.randn(2, 25, k).bfloat16()
+        bias = torch.randn(n).bfloat16() if scheme.symmetric else None
+        monkeypatch.setenv("QSUBCLASS_CPU_BFLOAT16", "1")
+        y = product(layout, scheme, weight, x, bias)
+        check(layout, scheme, weight, x.float())  # which keeps float32's accuracy
+        matrix = weight.dequantize(torch.bfloat16).float()
+        expected = x.float() @ matrix.T + (0 if bias is None else bias.float())
+        torch.testing.assert_close(y.float(), expected, rtol=2**-7, atol=1e-3)
+        monkeypatch.setenv("QSUBCLASS_CPU_BFLOAT16", "0")
+        assert not torch.equal(y, check(layout, scheme, weight, x, bias)[0])
+
+
+def test_bfloat16_products_need_onednn(monkeypatch):
+    monkeypatch.setenv("QSUBCLASS_CPU_BFLOAT16", "1")
+    scheme = Scheme(4, 64)
+    with torch.backends.mkldnn.flags(enabled=False):
+        check(BLOCKED, scheme, random_weight(83, 300, scheme), torch.randn(64, 300).bfloat16())
+
+
+def test_merged_products_in_bfloat16(monkeypatch):
+    monkeypatch.setenv("QSUBCLASS_CPU_BFLOAT16", "1")
+    x, scheme = torch.randn(64, 200).bfloat16(), Scheme(4, 64)
+    weights = [random_weight(n, 200, scheme) for n in (100, 7, 64)]
+    parts = [Part(*BLOCKED.pack(weight), None, len(weight.codes)) for weight in weights]
+    expected = torch.cat([product(BLOCKED, scheme, weight, x) for weight in weights], 1)
+    assert torch.equal(merged_blocked_linear(*merged_arguments(x, parts, 4, 64, False)), expected)
 
 
 def test_python_threads_may_call_at_once():

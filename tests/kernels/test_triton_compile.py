@@ -68,6 +68,7 @@ def compile_op(target, monkeypatch):
         (Int8PerChannelLayout(), 8, -1, False, torch.bfloat16),
     ],
 )
+@pytest.mark.slow
 def test_fused_kernel(compile_op, target, layout, bits, group_size, symmetric, dtype):
     weight, _ = random_weight(128, 1024, bits, group_size, symmetric, layout=layout, dtype=dtype)
     (kernel,) = compile_op(torch.ones(1, 1024, dtype=dtype), weight)
@@ -80,6 +81,7 @@ def test_fused_kernel(compile_op, target, layout, bits, group_size, symmetric, d
         assert not re.search(r"st\.shared|stmatrix|shfl", loop[0])
 
 
+@pytest.mark.slow
 def test_fused_kernel_for_many_rows(compile_op, target):
     weight, _ = random_weight(128, 128, layout=MarlinLayout(), dtype=torch.float16)
     (kernel,) = compile_op(torch.ones(256, 128).half(), weight)
@@ -96,6 +98,7 @@ def test_dequantization_kernel(compile_op):
 
 
 @pytest.mark.parametrize("grid", [None, torch.tensor([0.1, 3.0])], ids=["dynamic", "static"])
+@pytest.mark.slow
 def test_integer_kernels(compile_op, grid):
     weight, _ = random_weight(128, 512, 8, -1, grid is None, layout=Int8PerChannelLayout())
     rounding, product = compile_op(torch.ones(64, 512), weight, grid, True)

@@ -80,6 +80,7 @@ FIELDS = "layout, bits, group_size, symmetric, dtype, scale_dtype, n, k"
 
 @pytest.mark.parametrize(FIELDS, CASES, ids=named)
 @pytest.mark.parametrize("rows", [3, 70])
+@pytest.mark.slow
 def test_product(run, rows, layout, bits, group_size, symmetric, dtype, scale_dtype, n, k):
     packed, dense = packed_weight(layout, n, k, bits, group_size, symmetric, scale_dtype)
     x, bias = torch.randn(rows, k).to(dtype), torch.randn(n).to(dtype)

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qsubclass.kernels import cpu
-from qsubclass.kernels.ops import library
+from qsubclass.kernels.schemas import define, library
 
 
 def _first_call(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Tensor:
@@ -29,11 +29,10 @@ def _fake(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) ->
     return q.new_empty((*q.shape[:-1], v.shape[-1]))
 
 
-library.define(
-    "decode_attention(Tensor q, Tensor k, Tensor v, Tensor? mask, float scale) -> Tensor",
-    tags=(torch.Tag.pt2_compliant_tag,),
+decode_attention = define(
+    "decode_attention",
+    "(Tensor q, Tensor k, Tensor v, Tensor? mask, float scale) -> Tensor",
 )
-decode_attention = torch.ops.qsubclass.decode_attention.default
 library.impl("decode_attention", _first_call, "CompositeExplicitAutograd")
 torch.library.register_fake(decode_attention, _fake, lib=library)
 library.impl("decode_attention", torch.library.fallthrough_kernel, "Autograd")  # inference only

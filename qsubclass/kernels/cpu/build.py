@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import json
 import os
 import platform
 import shlex
@@ -18,7 +19,7 @@ import torch
 
 from qsubclass.diagnostics import warn_once
 from qsubclass.kernels.cpu.paths import CpuPath
-from qsubclass.storage.cache import cached
+from qsubclass.storage.cache import cache_folder, cached
 
 SOURCES = Path(__file__).parent / "csrc"
 ARITHMETIC = ("linear", "attention", "dense", "lookup", "rounding")  # these know nothing of torch
@@ -26,6 +27,11 @@ ARITHMETIC = ("linear", "attention", "dense", "lookup", "rounding")  # these kno
 FLAGS = ("-std=c++17", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-ffp-contract=fast")
 
 _TORCH = Path(torch.__file__).parent
+_DEFINITIONS = """#define TORCH_TARGET_VERSION 0x020b000000000000
+#include <torch/csrc/stable/library.h>
+STABLE_TORCH_LIBRARY_FRAGMENT(qsubclass, library) {
+%s}
+"""
 
 
 class BuildError(Exception):
@@ -34,22 +40,42 @@ class BuildError(Exception):
 
 def load_fastest(candidates: Sequence[CpuPath]) -> CpuPath:
     """Load the first of these paths that the compiler knows, and return it."""
-    if os.name != "posix":
-        raise BuildError("they need Linux or macOS. On Windows, use WSL.")
-    compiler = find_compiler()
-    path = next((path for path in candidates[:-1] if _knows(compiler, path)), candidates[-1])
+    compiler, path = _choose(candidates)
     name, build = f"{path.name}-{_key(compiler, path)}.so", partial(_build, compiler, path)
     try:
         # Compiled packages link to it.
         cached(name, build, lambda file: ctypes.CDLL(str(file), ctypes.RTLD_GLOBAL), "CPU kernels")
     except OSError as error:
         raise BuildError(f"{error}. Set QSUBCLASS_CACHE to a writable folder.") from error
+    return path
+
+
+def standalone(candidates: Sequence[CpuPath], schemas: Sequence[str]) -> Path:
+    """The file of a library that also defines these ops. It is not loaded."""
+    compiler, path = _choose(candidates)
+    definitions = _DEFINITIONS % "".join(f"  library.def({json.dumps(s)});\n" for s in schemas)
+    name = f"libqsubclass-{path.name}-{_key(compiler, path, definitions)}.so"
+
+    def lasting(file: Path) -> Path:
+        if file.parent == cache_folder():
+            return file
+        return Path(shutil.copy(file, tempfile.mkdtemp(prefix="qsubclass-")))
+
+    build = partial(_build, compiler, path, definitions=definitions)
+    return cached(name, build, lasting, "kernel library")
+
+
+def _choose(candidates: Sequence[CpuPath]) -> tuple[list[str], CpuPath]:
+    if os.name != "posix":
+        raise BuildError("they need Linux or macOS. On Windows, use WSL.")
+    compiler = find_compiler()
+    path = next((path for path in candidates[:-1] if _knows(compiler, path)), candidates[-1])
     if path != candidates[0]:
         warn_once(
             f"{compiler[0]} is too old for this CPU's {candidates[0].name} instructions, so "
             f"qsubclass uses its slower {path.name} kernels. Set CXX to a newer compiler."
         )
-    return path
+    return compiler, path
 
 
 def _knows(compiler: list[str], path: CpuPath) -> bool:
@@ -72,10 +98,10 @@ def find_compiler() -> list[str]:
     raise BuildError("no C++ compiler was found. Install g++ or clang++, or set CXX.")
 
 
-def _key(compiler: list[str], path: CpuPath) -> str:
+def _key(compiler: list[str], path: CpuPath, definitions: str = "") -> str:
     version = _run([*compiler, "--version"])
     system = sys.platform, platform.machine(), platform.libc_ver()
-    facts = (compiler, version, path.flags, torch.__version__, system)
+    facts = (compiler, version, path.flags, torch.__version__, system, definitions)
     digest = hashlib.sha256(repr(facts).encode())
     # This file counts as source: it holds the flags.
     for file in sorted([Path(__file__), *SOURCES.glob("*.cpp"), *SOURCES.glob("*.h")]):
@@ -83,13 +109,20 @@ def _key(compiler: list[str], path: CpuPath) -> str:
     return digest.hexdigest()[:20]
 
 
-def _build(compiler: list[str], path: CpuPath, library: Path) -> None:
+def _build(compiler: list[str], path: CpuPath, library: Path, definitions: str = "") -> None:
     with tempfile.TemporaryDirectory(prefix="build-", dir=library.parent) as folder:
-        torch_flags = "-isystem", str(_TORCH / "include")
-        units = dict.fromkeys(ARITHMETIC, path.flags) | {"binding": torch_flags}
-        objects = [f"{folder}/{unit}.o" for unit in units]
+        features = f'-DQS_FEATURES="{" ".join(sorted(path.features))}"'
+        torch_flags = "-isystem", str(_TORCH / "include"), features
+        # Of an inline function that several units hold, the linker keeps the first copy. That must
+        # be the binding's, which runs on any processor.
+        units: dict[Path, Sequence[str]] = {SOURCES / "binding.cpp": torch_flags}
+        if definitions:
+            Path(folder, "definitions.cpp").write_text(definitions)
+            units[Path(folder, "definitions.cpp")] = torch_flags
+        units |= {SOURCES / f"{unit}.cpp": path.flags for unit in ARITHMETIC}
+        objects = [f"{folder}/{unit.stem}.o" for unit in units]
         commands = [
-            [*compiler, "-O2", *FLAGS, *flags, "-c", str(SOURCES / f"{unit}.cpp"), "-o", target]
+            [*compiler, "-O2", *FLAGS, *flags, "-c", str(unit), "-o", target]
             for (unit, flags), target in zip(units.items(), objects, strict=True)
         ]
         with ThreadPoolExecutor() as pool:

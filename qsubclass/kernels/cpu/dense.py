@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qsubclass.kernels import cpu
-from qsubclass.kernels.ops import library
+from qsubclass.kernels.schemas import define, library
 
 
 def _first_call(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -22,11 +22,10 @@ def _fake(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return x.new_empty((*x.shape[:-1], weight.shape[0]))
 
 
-library.define(
-    "dense_linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor",
-    tags=(torch.Tag.pt2_compliant_tag,),
+dense_linear = define(
+    "dense_linear",
+    "(Tensor x, Tensor weight, Tensor? bias) -> Tensor",
 )
-dense_linear = torch.ops.qsubclass.dense_linear.default
 library.impl("dense_linear", _first_call, "CompositeExplicitAutograd")
 torch.library.register_fake(dense_linear, _fake, lib=library)
 library.impl("dense_linear", torch.library.fallthrough_kernel, "Autograd")  # inference only

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qsubclass.kernels.ops import library
+from qsubclass.kernels.schemas import define, library
 
 MAX_WEIGHTS = 3
 _LEADING = 5  # of a Part's fields stand together; the schemes come last
@@ -65,16 +65,15 @@ def _fake(x: Tensor, *args: Any) -> Tensor:
     return x.new_empty((*x.shape[:-1], sum(part.n for part in _parts(args))))
 
 
-library.define(
-    "merged_blocked_linear(Tensor x, "
+merged_blocked_linear = define(
+    "merged_blocked_linear",
+    "(Tensor x, "
     "Tensor codes0, Tensor scales0, Tensor? zeros0, Tensor? bias0, int n0, "
     "Tensor? codes1, Tensor? scales1, Tensor? zeros1, Tensor? bias1, int n1, "
     "Tensor? codes2, Tensor? scales2, Tensor? zeros2, Tensor? bias2, int n2, "
     "int bits, int group_size, bool int8_inputs, "
     "Tensor? scheme0=None, Tensor? scheme1=None, Tensor? scheme2=None) -> Tensor",
-    tags=(torch.Tag.pt2_compliant_tag,),
 )
-merged_blocked_linear = torch.ops.qsubclass.merged_blocked_linear.default
 library.impl("merged_blocked_linear", _one_by_one, "CompositeExplicitAutograd")
 torch.library.register_fake(merged_blocked_linear, _fake, lib=library)
 library.impl(

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from qsubclass.affine import round_activations
 from qsubclass.kernels.triton import tiles, w8a8
 from qsubclass.kernels.triton.autotune import fastest
 from qsubclass.kernels.triton.launch import chip, launch
@@ -108,10 +109,7 @@ def integer(
     """W8A8: round x to int8, on `input_grid` or per token, and multiply on integer tensor cores."""
     (m, k), n, device = x.shape, weight.format.n, x.device
     if k > _MAX_INTEGER_K:
-        raise ValueError(
-            f"int8 activations take at most {_MAX_INTEGER_K} input features on CUDA, not {k}: "
-            "the sum could overflow. Use int8_weight_only() for this layer."
-        )
+        return weight_only(round_activations(x, -1, input_grid).to(x.dtype), weight, bias, out)
     rounded = x.new_empty((m, k), dtype=torch.int8)
     row_stats = x.new_empty((m, 2), dtype=torch.float32)
     width, warps = (1024, 4) if k <= 2048 else (4096, 16)

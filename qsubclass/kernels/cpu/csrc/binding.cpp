@@ -2,7 +2,9 @@
 // assumes about a tensor is checked here.
 #include "binding.h"
 
+#include "binding_bfloat16.h"
 #include "binding_direct.h"
+#include "binding_grouped.h"
 #include "binding_lookup.h"
 #include "binding_rounding.h"
 
@@ -35,10 +37,6 @@ class Call {
     problem_.int8_inputs = int8_inputs;
     if (int8_inputs && layout != Layout::blocked && layout != Layout::int8)
       fail("int8_inputs needs the blocked or the int8 layout");
-    if (int8_inputs && problem_.group_size > kMaxIntegerGroup)
-      fail("int8_inputs could overflow 32-bit sums on groups of " +
-           std::to_string(problem_.group_size) +
-           " columns; use smaller groups or exact activations");
   }
 
   void set_input_grid(const Tensor& grid) {
@@ -114,7 +112,7 @@ class Call {
     problem_.y = static_cast<char*>(y.mutable_data_ptr()) + column * size_of(problem_.dtype);
     problem_.y_stride = y.size(y.dim() - 1);
     if (Team::current) Team::current->will_read(spans_, problem_.weight_count);
-    linear(problem_, torch_threads());
+    (suits_bfloat16(problem_) ? multiply_in_bfloat16 : linear)(problem_, torch_threads());
   }
 
  private:
@@ -332,6 +330,7 @@ STABLE_TORCH_LIBRARY_IMPL(qsubclass, CPU, library) {
   library.impl("marlin_linear", TORCH_BOX(&layout_linear<Layout::marlin>));
   library.impl("int8_linear", TORCH_BOX(&layout_linear<Layout::int8>));
   library.impl("merged_blocked_linear", TORCH_BOX(&merged_blocked_linear));
+  library.impl("grouped_linear", TORCH_BOX(&grouped_linear));
   library.impl("blocked_embedding", TORCH_BOX(&layout_embedding<Layout::blocked>));
   library.impl("int8_embedding", TORCH_BOX(&layout_embedding<Layout::int8>));
   library.impl("dense_linear", TORCH_BOX(&checked_dense_linear));

@@ -16,6 +16,7 @@
 #include <vector>
 
 #include "kernels.h"
+#include "processor.h"
 #include "team.h"
 
 namespace qsubclass {
@@ -60,7 +61,12 @@ inline Tensor new_tensor(const std::vector<int64_t>& sizes, ScalarType type) {
   return Tensor(handle);
 }
 
+// Every call of the arithmetic takes these threads, so this is also where a processor is checked.
 inline ThreadPool torch_threads() {
+  static const std::string missing = missing_features(QS_FEATURES);
+  if (!missing.empty())
+    throw std::runtime_error("qsubclass: these kernels need instructions that this processor lacks (" +
+                             missing + "); build them with kernel_library(\"portable\")");
   if (Team::current) return Team::current->pool();
   const auto run = [](int64_t count, ThreadPool::Body body, void* context) {
     TORCH_ERROR_CODE_CHECK(torch_parallel_for(0, count, 1, body, context));

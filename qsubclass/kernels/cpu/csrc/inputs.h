@@ -16,6 +16,8 @@ enum class Format {
 };
 
 constexpr int kDigits = 3;
+// The longest group whose sum of int8 x int8 products cannot overflow an int32.
+constexpr int64_t kMaxIntegerGroup = (1 << 17) - 1;
 // One outlier sets the unit for its whole group of g values. Their rounding errors then add up to
 // at most 2^-22 * sqrt(g / 12) of its size, which is under 1e-5 up to here.
 constexpr int64_t kMaxDigitGroup = 1 << 14;
@@ -113,24 +115,41 @@ inline void write_floats(const float* row, const Geometry& shape, const RowSlot&
     std::memcpy(slot.at(k), row + k, kStep * sizeof(float));
 }
 
-// xq = clamp(round(x / scale + zero), -128, 127), on `grid` or else with scale = max|x| / 127.5.
+// The step of int8 inputs: the grid's, or else max|x| / 127.5. NaN if the group is not finite.
+QS_INLINE float int8_scale(const float* row, const Geometry& shape, int64_t group,
+                           const float* grid) {
+  const float top = largest(row, group * shape.group_steps * kStep, shape.end_step(group) * kStep);
+  return grid && top == top ? grid[0] : top / 127.5f;
+}
+
+// xq = clamp(round(x / scale + zero), -128, 127)
+QS_INLINE Ints int8_codes(Floats x, float scale, float zero) {
+  Floats value = x / (scale == 0 ? 1 : scale) + zero;
+  value = value > -128.f ? value : splat(-128.f);  // NaN too
+  return round_to_ints(value < 127.f ? value : splat(127.f));
+}
+
+// Leaves in the row what its int8 codes stand for.
+inline void round_as_int8(float* row, const Geometry& shape, const float* grid) {
+  const float zero = grid ? grid[1] : 0;
+  for (int64_t group = 0, k = 0; group < shape.groups; ++group)
+    for (const float scale = int8_scale(row, shape, group, grid); k < shape.end_step(group) * kStep;
+         k += kLanes)
+      store(row + k,
+            (to_floats((Words)int8_codes(load<Floats>(row + k), scale, zero)) - zero) * scale);
+}
+
 inline void write_int8(const float* row, Geometry shape, const float* grid, RowSlot slot) {
   // Scales first, in a loop of their own: a group's maximum and division are a long chain.
-  for (int64_t group = 0; group < shape.groups; ++group) {
-    const float top =
-        largest(row, group * shape.group_steps * kStep, shape.end_step(group) * kStep);
-    slot.summaries[group * slot.height].scale = grid && top == top ? grid[0] : top / 127.5f;
-  }
+  for (int64_t group = 0; group < shape.groups; ++group)
+    slot.summaries[group * slot.height].scale = int8_scale(row, shape, group, grid);
   const float zero = grid ? grid[1] : 0;
   for (int64_t group = 0; group < shape.groups; ++group) {
     const float scale = slot.summaries[group * slot.height].scale;
-    const float divisor = scale == 0 ? 1 : scale;
     const int64_t end = shape.end_step(group) * kStep;
     Ints sums = {};
     for (int64_t k = group * shape.group_steps * kStep; k < end; k += kLanes) {
-      Floats value = load<Floats>(row + k) / divisor + zero;
-      value = value > -128.f ? value : splat(-128.f);  // NaN too
-      const Ints codes = round_to_ints(value < 127.f ? value : splat(127.f));
+      const Ints codes = int8_codes(load<Floats>(row + k), scale, zero);
       store_int8(slot.at(k), codes);
       sums += codes;
     }
@@ -139,9 +158,40 @@ inline void write_int8(const float* row, Geometry shape, const float* grid, RowS
   slot.split_if_wanted(shape);
 }
 
+// Tells whether fixed point is as good as float32 for a row. A group's largest value sets the
+// rounding error of all the others, and its own weight may be zero. So those largest values must
+// not tower over the usual one: the geometric mean of the rest, zeros aside.
+class Spread {
+ public:
+  QS_INLINE void add(Floats values) {
+    const Ints exponents = (Ints)((Words)values << 1 >> 24);
+    exponents_ += exponents, zeros_ -= exponents == 0;
+  }
+
+  QS_INLINE void add_largest(float top) {
+    const int32_t exponent = load<uint32_t>(&top) << 1 >> 24;
+    squares_ += double(top) * top, top_exponents_ += exponent, tops_ += exponent != 0;
+  }
+
+  // The error is then under 1e-5 of a product of usual values, or lost in a 16-bit result.
+  bool is_narrow(const Geometry& shape, Dtype dtype) const {
+    const int64_t count = shape.steps * kStep - lane_sum((Words)zeros_) - tops_;
+    if (count == 0) return true;
+    const int room = dtype == Dtype::float32 ? 8 : dtype == Dtype::float16 ? 12 : 15;
+    const float usual = float(lane_sum((Words)exponents_) - top_exponents_) / count - 127;
+    return !(std::log2(squares_ / shape.groups) > 2 * (usual + room));  // NaN stays NaN anyway
+  }
+
+ private:
+  Ints exponents_ = {}, zeros_ = {};
+  double squares_ = 0;
+  int64_t top_exponents_ = 0, tops_ = 0;
+};
+
 // x = unit * (d0 + 256 d1 + 65536 d2) with int8 digits, to within unit / 2. The unit is the least
 // power of two that lets the group's largest value fit: one or two of its float32 ulps.
-inline void write_digits(const float* row, Geometry shape, std::array<RowSlot, kDigits> slots) {
+inline Spread write_digits(const float* row, Geometry shape, std::array<RowSlot, kDigits> slots) {
+  Spread spread;
   for (int64_t group = 0; group < shape.groups; ++group) {
     const int64_t begin = group * shape.group_steps * kStep, end = shape.end_step(group) * kStep;
     const float top = largest(row, begin, end);
@@ -150,7 +200,9 @@ inline void write_digits(const float* row, Geometry shape, std::array<RowSlot, k
     const int32_t unit_bits = exponent << 23, inverse_bits = (254 - exponent) << 23;
     const bool finite = top == top;
     Ints sums[kDigits] = {};
+    spread.add_largest(top);
     for (int64_t k = begin; k < end; k += kLanes) {
+      spread.add(load<Floats>(row + k));
       Ints rest =
           finite ? round_to_ints(load<Floats>(row + k) * load<float>(&inverse_bits)) : Ints{};
       QS_UNROLLED (int d = 0; d < kDigits; ++d) {
@@ -166,6 +218,7 @@ inline void write_digits(const float* row, Geometry shape, std::array<RowSlot, k
       slots[d].summarize(group, unit * (1 << 8 * d), sums[d]);
   }
   for (const RowSlot& slot : slots) slot.split_if_wanted(shape);
+  return spread;
 }
 
 }  // namespace qsubclass

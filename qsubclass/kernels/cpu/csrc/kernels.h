@@ -9,8 +9,6 @@ enum class Dtype { float32, bfloat16, float16 };
 enum class Layout { blocked, plain, tiled, marlin, int8 };
 
 constexpr int kMaxWeights = 3;
-// The longest group whose sum of int8 x int8 products cannot overflow an int32.
-constexpr int64_t kMaxIntegerGroup = (1 << 17) - 1;
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
@@ -115,6 +113,10 @@ struct ThreadPool {
 };
 
 void linear(const Problem& problem, const ThreadPool& pool);
+// Rows [first, first + count) of one of the problem's weights, as bfloat16 [k, count].
+// `first` is a multiple of 64.
+void expand(const Problem& problem, const Weight& weight, int64_t first, int64_t count, void* to,
+            const ThreadPool& pool);
 void lookup(const Lookup& problem, const ThreadPool& pool);
 void dense_linear(const Dense& problem, const ThreadPool& pool);
 void decode_attention(const Attention& problem, const ThreadPool& pool);

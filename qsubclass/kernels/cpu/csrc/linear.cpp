@@ -18,6 +18,22 @@ thread_local Scratch slab_scratch, task_scratch;
 
 bool splits_inputs(int bits) { return bits == 8 ? Dot<8>::kSplit : Dot<4>::kSplit; }
 
+// What a thread needs for a task. A layout that is read `in_place` needs no room for a panel.
+struct Buffers {
+  float *sums, *weights;
+  PanelBuffers panel;
+
+  Buffers(const Geometry& shape, int bits, int64_t rows, bool in_place) {
+    const int64_t columns = in_place ? 0 : kPanel, grid = shape.groups * columns;
+    const auto [totals, floats, codes, scales, zeros, spare] = task_scratch.take(
+        {(rows + 1) * kPanel * 4, kFloatSteps * kStep * kTileColumns * 4,
+         shape.steps * bits * columns * 4, grid * 4, grid, (shape.k / 4 + 8) * columns});
+    sums = reinterpret_cast<float*>(totals), weights = reinterpret_cast<float*>(floats);
+    panel = {reinterpret_cast<uint32_t*>(codes), scales, reinterpret_cast<uint8_t*>(zeros),
+             reinterpret_cast<uint32_t*>(spare)};
+  }
+};
+
 // Rows [first_row, first_row + rows) of one problem.
 class Slab {
  public:
@@ -34,27 +50,25 @@ class Slab {
                 rows * digits_ <= kMostDirectRows),
         in_place_(direct_ || problem.layout == Layout::blocked) {}
 
-  void run(const ThreadPool& pool) {
+  // Returns a bit for each row that digits do not serve. Its outputs are still to be made.
+  uint64_t run(const ThreadPool& pool) {
     allocate_inputs();
     const int64_t batch = ceil_div(kInputsPerTask, shape_.k);
     share(pool, (rows_ - 1) / batch, ceil_div(rows_, batch), [this, batch](auto next) {
       for (int64_t task; (task = next()) >= 0;)
         prepare(task * batch, std::min(rows_, (task + 1) * batch));
     });
+    if (__builtin_popcountll(unserved_) == rows_) return unserved_;
     plan_tasks(pool.threads);
     const int64_t products = inputs_.rows * width_ * shape_.k;
     share(pool, products / kProductsPerThread, strips_ * bands_, [this](auto next) {
-      const Buffers buffers = take_buffers();
+      const Buffers buffers(shape_, decoder_.bits, band_ * digits_, in_place_);
       for (int64_t task; (task = next()) >= 0;) compute(task, buffers);
     });
+    return digits_ > 1 ? unserved_ | (~audible_ & ((uint64_t(1) << rows_) - 1)) : 0;
   }
 
  private:
-  struct Buffers {
-    float *sums, *weights;
-    PanelBuffers panel;
-  };
-
   void allocate_inputs() {
     const bool floats = format_ == Format::floats;
     const int height = direct_ ? 1 : floats ? kFloatRows : kIntegerRows;
@@ -68,7 +82,7 @@ class Slab {
                offset, values, reinterpret_cast<GroupSummary*>(summaries)};
 
     // sum(w * (xq - zx)) = sum(w * xq) - zx * sum(w): the second term is one more row, of ones.
-    if (const float* grid = problem_.input_grid; grid && grid[1] != 0) {
+    if (const float* grid = problem_.input_grid; grid && grid[1] != 0 && !floats) {
       ones_summary_ = {-grid[0] * grid[1], float(shape_.k), uint32_t(shape_.k) * offset};
       ones_ = {1, 1, step_bytes, offset, ones, &ones_summary_};
       const RowSlot slot(ones_, shape_, 0);
@@ -77,7 +91,7 @@ class Slab {
     }
   }
 
-  void prepare(int64_t begin, int64_t end) const {
+  void prepare(int64_t begin, int64_t end) {
     const int64_t length = shape_.steps * kStep;
     float* row = reinterpret_cast<float*>(task_scratch.take({length * 4})[0]);
     const uint8_t* order = decoder_.reorders ? decoder_.order.data() : nullptr;
@@ -85,14 +99,17 @@ class Slab {
       const int64_t offset = (first_row_ + m) * shape_.k * size_of(problem_.dtype);
       read_row(static_cast<const char*>(problem_.x) + offset, problem_.dtype, shape_, order, row);
       const auto slot = [&](int digit) { return RowSlot(inputs_, shape_, m * digits_ + digit); };
+      const float* grid = problem_.input_grid;
+      if (grid) std::fill(row + shape_.k, row + length, -grid[0] * grid[1]);  // so that xq = 0
       if (format_ == Format::floats) {
+        if (problem_.int8_inputs) round_as_int8(row, shape_, grid);
+        if (grid) std::fill(row + shape_.k, row + length, 0.f);
         write_floats(row, shape_, slot(0));
-      } else if (format_ == Format::digits) {
-        write_digits(row, shape_, {slot(0), slot(1), slot(2)});
-      } else {
-        const float* grid = problem_.input_grid;
-        if (grid) std::fill(row + shape_.k, row + length, -grid[0] * grid[1]);  // so that xq = 0
+      } else if (format_ == Format::int8) {
         write_int8(row, shape_, grid, slot(0));
+      } else {
+        const Spread spread = write_digits(row, shape_, {slot(0), slot(1), slot(2)});
+        if (!spread.is_narrow(shape_, problem_.dtype)) unserved_ |= uint64_t(1) << m;
       }
     }
   }
@@ -118,18 +135,7 @@ class Slab {
     bands_ = ceil_div(rows_, band_);
   }
 
-  Buffers take_buffers() const {
-    const int64_t columns = in_place_ ? 0 : kPanel, grid = shape_.groups * columns;
-    const auto [sums, weights, codes, scales, zeros, spare] = task_scratch.take(
-        {(band_ * digits_ + 1) * kPanel * 4, kFloatSteps * kStep * kTileColumns * 4,
-         shape_.steps * decoder_.bits * columns * 4, grid * 4, grid, (shape_.k / 4 + 8) * columns});
-    return {reinterpret_cast<float*>(sums),
-            reinterpret_cast<float*>(weights),
-            {reinterpret_cast<uint32_t*>(codes), scales, reinterpret_cast<uint8_t*>(zeros),
-             reinterpret_cast<uint32_t*>(spare)}};
-  }
-
-  void compute(int64_t task, const Buffers& buffers) const {
+  void compute(int64_t task, const Buffers& buffers) {
     const Weight* weight = problem_.weights;
     int64_t first = task / bands_ * strip_, y_column = 0;
     for (; first >= weight->n; ++weight) {
@@ -155,12 +161,20 @@ class Slab {
     if (direct_) {
       add_int8_rows(source, inputs_, sums);
       if (ones_.rows) add_int8_rows(source, ones_, bias);
+      listen(begin, end, sums, count, [&](int64_t, int64_t i) {
+        const Dtype type = weight->scale_dtype;
+        return load_some(static_cast<const char*>(weight->scales) + (first + i) * size_of(type),
+                         type, count - i);
+      });
     } else {
       const Panel panel = decoder_.decode(source);
       const Multiplication product = {shape_, panel, decoder_.bits, upcoming(source), outputs};
       if (format_ == Format::floats) product.add_floats(inputs_, begin, end, buffers.weights, sums);
       else product.add_integers(inputs_, begin * digits_, end * digits_, sums);
       if (ones_.rows) product.add_integers(ones_, 0, 1, bias);
+      listen(begin, end, sums, count, [&](int64_t group, int64_t i) {
+        return Columns(panel, shape_, decoder_.bits, i).scales(panel, group);
+      });
     }
 
     for (int64_t m = begin; m < end; ++m, sums += digits_ * kPanel, y += outputs.stride)
@@ -170,6 +184,29 @@ class Slab {
           total = total + load<Floats>(sums + kPanel + i) + load<Floats>(sums + 2 * kPanel + i);
         store_some(y + i * size, dtype, count - i, total + load<Floats>(bias + i));
       }
+  }
+
+  // `Spread` cannot see a row that is mostly large values. If their weights are zero, every output
+  // is far smaller than one such value could make it, and so is mostly rounding error.
+  // This notes the rows that have a larger output: as a rule, their very first.
+  template <class Scales>
+  void listen(int64_t begin, int64_t end, const float* sums, int64_t count, Scales scales_of) {
+    for (int64_t m = begin; digits_ > 1 && m < end; ++m, sums += kDigits * kPanel) {
+      if (audible_.load(std::memory_order_relaxed) >> m & 1) continue;
+      const RowSlot top(inputs_, shape_, m * kDigits + kDigits - 1);
+      const auto unit = [&](int64_t group) { return top.summaries[group * top.height].scale; };
+      int64_t loudest = 0;
+      for (int64_t group = 1; group < shape_.groups; ++group)
+        if (unit(group) > unit(loudest)) loudest = group;
+      const float least = unit(loudest) * (4 << problem_.bits);  // 1/16 of the most that it could
+      for (int64_t i = 0; i < count; ++i) {
+        const float total = sums[i] + sums[kPanel + i] + sums[2 * kPanel + i];
+        if (std::abs(total) < least * std::abs(scales_of(loudest, i - i % kLanes)[i % kLanes]))
+          continue;
+        audible_ |= uint64_t(1) << m;
+        break;
+      }
+    }
   }
 
   void add_int8_rows(const Source& source, const Inputs& inputs, float* sums) const {
@@ -209,12 +246,14 @@ class Slab {
   const bool in_place_;  // no decoder copies the codes
   Inputs inputs_ = {}, ones_ = {};
   GroupSummary ones_summary_ = {};
+  std::atomic<uint64_t> unserved_ = 0, audible_ = 0;  // a bit a row
   int64_t width_ = 0, strip_ = kPanel, strips_ = 0, band_ = 0, bands_ = 0;
 };
 
 // Digits cost three int8 products a row, floats one float product and dequantizing the weight.
 Format choose_format(const Problem& problem, const Decoder& decoder) {
-  if (problem.int8_inputs) return Format::int8;
+  if (problem.int8_inputs)
+    return problem.group_size <= kMaxIntegerGroup ? Format::int8 : Format::floats;
   constexpr int kMostRows = kLanes == 16 && !Dot<4>::kNarrow ? 32 : 16;
   const int most_rows = splits_inputs(decoder.bits) ? 2 : kMostRows;
   const bool few = problem.m <= most_rows && problem.group_size <= kMaxDigitGroup;
@@ -231,8 +270,46 @@ void linear(const Problem& problem, const ThreadPool& pool) {
   const int64_t row_bytes = shape.steps * kStep * (format == Format::floats ? 4 : 1);
   const int64_t most_rows = std::clamp<int64_t>(kSlabBytes / row_bytes, 64, kSlabRows);
   const int64_t rows = ceil_div(problem.m, ceil_div(problem.m, most_rows));
-  for (int64_t row = 0; row < problem.m; row += rows)
-    Slab(problem, shape, decoder, format, row, std::min(rows, problem.m - row)).run(pool);
+  for (int64_t row = 0; row < problem.m; row += rows) {
+    uint64_t unserved =
+        Slab(problem, shape, decoder, format, row, std::min(rows, problem.m - row)).run(pool);
+    while (unserved) {  // by runs of neighbours
+      const int first = __builtin_ctzll(unserved), count = __builtin_ctzll(~(unserved >> first));
+      Slab(problem, shape, decoder, Format::floats, row + first, count).run(pool);
+      unserved &= ~uint64_t(0) << (first + count);
+    }
+  }
+}
+
+void expand(const Problem& problem, const Weight& weight, int64_t first, int64_t count, void* to,
+            const ThreadPool& pool) {
+  const Geometry shape(problem.k, problem.group_size);
+  const Decoder decoder = choose_decoder(problem, shape);
+  const int64_t panels = ceil_div(count, kPanel);
+  share(pool, panels, panels, [&](auto next) {
+    const Buffers buffers(shape, decoder.bits, 0, problem.layout == Layout::blocked);
+    for (int64_t task; (task = next()) >= 0;) {
+      const int64_t start = task * kPanel, width = std::min<int64_t>(kPanel, count - start);
+      const Panel panel =
+          decoder.decode({buffers.panel, problem, weight, shape, first + start, width});
+      for (int64_t step = 0; step < shape.steps; ++step) {
+        const int64_t group = step / shape.group_steps, within = step % shape.group_steps * kStep;
+        for (int column = 0; column < width; column += kTileColumns) {
+          with_bits(decoder.bits, [&](auto bits) {
+            dequantize<bits()>(panel, shape, column, step, step + 1, buffers.weights);
+          });
+          for (int i = 0; i < kStep; ++i) {
+            const int64_t k = within + (decoder.reorders ? decoder.order[i] : i);
+            if (k >= shape.length(group)) continue;
+            uint16_t* row = static_cast<uint16_t*>(to) + (group * shape.group_size + k) * count;
+            for (int j = 0; j < kTileColumns && column + j < width; j += kLanes)
+              store_some(row + start + column + j, Dtype::bfloat16, width - column - j,
+                         load<Floats>(buffers.weights + i * kTileColumns + j));
+          }
+        }
+      }
+    }
+  });
 }
 
 }  // namespace qsubclass
