@@ -9,8 +9,9 @@ the Python call; onnxruntime's do not, since it runs all its weights as one grap
 GB/s is for the fewest rows. Bandwidth is torch's fastest sum in the same rounds, which a kernel
 that prefetches can exceed. Error is relative, against float64 on the dequantized weight. With int8
 inputs, ours is on the rounded inputs; onnxruntime's (level 4) includes that rounding. The peers
-stay in float32 whatever --dtype is, and keep their own kernels whatever QSUBCLASS_CPU_PATH is.
-A small layer at one row waits several microseconds on Python and on starting the threads.
+stay in float32, but for the mm that `--dtype bfloat16` adds. They keep their own kernels whatever
+QSUBCLASS_CPU_PATH is. A small layer at one row waits several microseconds on Python and on
+starting the threads.
 """
 
 import argparse
@@ -39,6 +40,7 @@ GROUP = 64
 # N x K: a square layer, Llama-3.2-1B's down_proj, and SmolLM2-360M's up_proj and down_proj.
 SHAPES = ["4096x4096", "2048x8192", "2560x960", "960x2560"]
 MM, ORT_EXACT, ORT_INT8 = "float32 mm", "onnxruntime level 1", "onnxruntime level 4"
+CAST = "bfloat16 mm"
 
 KERNELS = {  # layout, bits, group size, int8 inputs
     "int4": (CpuBlockedLayout(), 4, GROUP, False),
@@ -53,6 +55,7 @@ KERNELS = {  # layout, bits, group size, int8 inputs
 }
 PAIRS = [  # ours, and a peer to compare it with
     ("int4", MM),
+    ("int4", CAST),
     ("int4", ORT_EXACT),
     ("int4, int8 inputs", ORT_INT8),
     ("int4 tiled", MM),
@@ -86,10 +89,12 @@ def reference(affine: Affine, int8_inputs: bool = False) -> Callable[[Tensor], T
     return product
 
 
-def float_engine(affine: Affine, cycle_bytes: int) -> Engine:
-    weight = affine.dequantize()
+def float_engine(affine: Affine, cycle_bytes: int, dtype: torch.dtype = torch.float32) -> Engine:
+    weight = affine.dequantize(dtype)
     copies = itertools.cycle([weight.clone().T for _ in range(cycle_bytes // weight.nbytes + 1)])
-    return Engine(lambda x: torch.mm(x.float(), next(copies)), 1, weight.nbytes, reference(affine))
+    return Engine(
+        lambda x: torch.mm(x.to(dtype), next(copies)), 1, weight.nbytes, reference(affine)
+    )
 
 
 def our_engine(layout: Layout, affine: Affine, int8_inputs: bool, cycle_bytes: int) -> Engine:
@@ -205,7 +210,7 @@ def report(shape: str, engines: dict[str, Engine], timings: dict[int, Timing], x
     print("\n| Speed-up | Over |", *(f"{m}-row |" for m in timings))
     print("|---" * (len(timings) + 2) + "|")
     for name, peer in PAIRS:
-        if name in engines:
+        if name in engines and peer in engines:
             cells = [f"{t.seconds[peer] / t.seconds[name]:.2f}" for t in timings.values()]
             print(f"| {name} | {peer} | {' | '.join(cells)} |", flush=True)
 
@@ -231,6 +236,9 @@ def main() -> None:
     for shape in args.shapes:
         n, k = map(int, shape.split("x"))
         engines = build_engines(n, k, args.kernels, args.cycle_mib << 20)
+        if args.dtype == "bfloat16":
+            cast = round_to_nearest(torch.randn(n, k) / k**0.5, 4, GROUP)
+            engines[CAST] = float_engine(cast, args.cycle_mib << 20, torch.bfloat16)
         x = torch.randn(max(args.rows), k, dtype=getattr(torch, args.dtype))
         timings = {m: time_engines(engines, x[:m], args.rounds, data) for m in args.rows}
         report(shape, engines, timings, x)

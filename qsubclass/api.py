@@ -1,6 +1,5 @@
 """The entry points."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 from torch import nn
 
 from qsubclass.affine import FLOAT_DTYPES, check_grid
-from qsubclass.calibration.multitensor import MultiTensor
+from qsubclass.calibration.batches import Call
 from qsubclass.checkpoints import open_sink, open_source
 from qsubclass.checkpoints.folders import HUB_OPTIONS
 from qsubclass.checkpoints.mapping import unmap_
@@ -265,8 +264,15 @@ class Int4WeightOnlyGPTQQuantizer:
     padding_allowed: bool = True
     device: torch.device | str | None = None
 
-    def quantize(self, model: nn.Module, inputs: Sequence[MultiTensor]) -> nn.Module:
-        """Quantize `model` in place and return it. `inputs` has a MultiTensor for each argument."""
+    def quantize(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+        """Quantize `model` in place and return it.
+
+        The other arguments are the model's, as MultiTensors; or `inputs`, a list of those.
+        """
+        if kwargs.keys() == {"inputs"} and not args:
+            args, kwargs = (kwargs["inputs"],), {}
+        listed_inputs = len(args) == 1 and not kwargs and not isinstance(args[0], torch.Tensor)
+        inputs = args[0] if listed_inputs else [Call(args, kwargs)]
         tiled = TensorCoreTiledLayout(inner_k_tiles=self.inner_k_tiles)
         config = gptq_int4(
             self.group_size,

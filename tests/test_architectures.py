@@ -31,6 +31,7 @@ def sweep():
         ("falcon", "input_ids"),
     ],
 )
+@pytest.mark.slow
 def test_an_architecture_passes_every_step(sweep, name, input):
     result = sweep.check(name)
     assert (result["outcome"], result["errors"]) == ("passed", {})

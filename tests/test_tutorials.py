@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers as hf
 from reference import byte_tokenizer, tiny_llama
 
 pytestmark = pytest.mark.compiles
@@ -19,6 +20,7 @@ LAST_WORDS = {
     "04_checkpoints": "AffineQuantizedTensor",
     "05_lora": "the merged model keeps",
     "07_deploy": "llama.cpp:",
+    "08_hand_written_decoder": "all say",
 }
 
 
@@ -33,7 +35,12 @@ def model(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("name", LAST_WORDS)
+QUICK = ("02", "03", "04", "05")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=() if n[:2] in QUICK else pytest.mark.slow) for n in LAST_WORDS]
+)
 def test_tutorial(name, model, monkeypatch, capsys):
     if name == "07_deploy":
         pytest.importorskip("executorch")
@@ -44,6 +51,19 @@ def test_tutorial(name, model, monkeypatch, capsys):
     assert LAST_WORDS[name] in capsys.readouterr().out.splitlines()[-1]
 
 
+@pytest.mark.slow
+def test_a_reranker_runs_from_cpp(tmp_path, monkeypatch, capsys):
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2}
+    config = hf.BertConfig(256, num_hidden_layers=1, num_labels=1, initializer_range=0.2, **sizes)
+    hf.BertForSequenceClassification(config).save_pretrained(tmp_path)
+    byte_tokenizer(pad_token="!").save_pretrained(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["", str(tmp_path)])
+    with torch.enable_grad():
+        runpy.run_path(str(ROOT / "tutorials" / "09_run_from_cpp.py"), run_name="__main__")
+    assert len(set(capsys.readouterr().out.splitlines()[-1].split())) == 4
+
+
+@pytest.mark.slow
 def test_new_layout_passes_the_conformance_suite():
     """In another process, since a layout stays registered."""
     code = """

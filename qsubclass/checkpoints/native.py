@@ -1,5 +1,6 @@
 """Our own format: `save` and `load_` for any module, and a transformers model's tensors."""
 
+import re
 import warnings
 from collections import OrderedDict
 from functools import cached_property
@@ -22,6 +23,7 @@ from qsubclass.tensor import AffineQuantizedTensor, modules
 
 BUFFER_BUDGET = 16 * 2**20
 """Bytes of non-persistent buffers that are saved, smallest first: rotary tables, not KV caches."""
+_CACHE = re.compile(r"cache|(^|[._])(kv|past|mask|freqs|rope|cos|sin|state)($|[._])")
 
 
 def save(model: nn.Module, file: PathLike) -> None:
@@ -52,22 +54,33 @@ def load_(
     The model may be float, quantized or on the meta device. Tensors get the file's dtypes, and go
     to `device`: by default where the model's are, or the CPU for meta ones. Quantized weights get
     `layout`: by default the one that the weight they replace was given, or else the fastest.
+
+    A decoder's cache may have another size than when it was saved, or be absent on either side.
+    The model's then stays as it is, and a warning names what was left out.
     """
     model = modules.unwrapped(model)
     saved = SavedModule(TensorFiles(Path(file).expanduser()))
     transient = modules.transient_buffers(model)
     blank = [name for name, buffer in transient.items() if buffer.is_meta]
-    if lost := [name for name in blank if name not in saved.buffers]:
+    sizes = {name: saved.files.entry(name).shape for name in saved.buffers}
+    if lost := [name for name in blank if sizes.get(name) != tuple(transient[name].shape)]:
         raise CheckpointError(
             f"{file} does not hold the non-persistent buffers {listed(lost)}, which are on "
             "the meta device: give them their values before loading"
         )
-    tensors = _read_state(saved, model, device, layout)
+    caches = _unlike_caches(saved, model)
+    tensors = _read_state(saved, model, caches, device, layout)
     home = next((tensor.device for tensor in tensors.values()), device or "cpu")
     moved = {name: buffer.to(device) for name, buffer in transient.items() if name not in blank}
     moved.update({name: saved.files.read(name).to(home) for name in blank})
     model.load_state_dict(tensors, assign=True)
     modules.assign(model, moved)
+    if caches:
+        warnings.warn(
+            f"load_ left out {listed(caches)}: these buffers have another size in {file} than in "
+            "the model, or are in only one of them. The model's own stay as they were.",
+            stacklevel=2,
+        )
     attributes = (
         f"{path}.{name}".lstrip(".")
         for path, module in model.named_modules()
@@ -82,16 +95,42 @@ def load_(
         )
 
 
+def _unlike_caches(saved: SavedModule, model: nn.Module) -> list[str]:
+    """The buffers that depend on how the model was set up to run, and on which the two differ."""
+    state, shapes = model.state_dict(keep_vars=True), saved.shapes()
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+
+    def differs(name: str) -> bool:
+        if name not in state:
+            return _could_be_cache(name) and name not in saved.weights
+        ours = buffers.get(name)
+        if type(ours) is not Tensor or ours.is_meta:
+            return False
+        return shapes[name] != tuple(ours.shape) if name in shapes else _could_be_cache(name)
+
+    return list(filter(differs, shapes | state))
+
+
+def _could_be_cache(name: str) -> bool:
+    """A file does not say which of its tensors were buffers, so only their names can."""
+    return bool(_CACHE.search(name)) and not name.endswith(("weight", "bias"))
+
+
 def _read_state(
-    saved: SavedModule, model: nn.Module, device: torch.device | str | None, layout: Layout | None
+    saved: SavedModule,
+    model: nn.Module,
+    caches: list[str],
+    device: torch.device | str | None,
+    layout: Layout | None,
 ) -> dict[str, Tensor]:
     """The state dict, for `load_state_dict(assign=True)`; tied names share one object."""
     expected = model.state_dict(keep_vars=True)
-    saved.check_fits(expected)
+    own = {name: expected.pop(name).to(device) for name in caches if name in expected}
+    saved.check_fits(expected, caches)
     names: dict[str, list[str]] = {}
     for name in expected:
         names.setdefault(saved.aliases.get(name, name), []).append(name)
-    tensors: Any = OrderedDict()
+    tensors: Any = OrderedDict(own)
     tensors._metadata = getattr(expected, "_metadata", None)  # the modules' own versions
     for stored, group in names.items():
         old = expected[group[0]]

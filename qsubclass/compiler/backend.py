@@ -1,5 +1,10 @@
-"""`torch.compile(model, backend="qsubclass")`: Inductor, with our passes and cheaper guards."""
+"""Inductor, with our passes and cheaper guards.
 
+Plain `torch.compile` gets those for a graph with a quantized weight. `backend="qsubclass"` gets
+them for any graph, and also changes some of Inductor's settings.
+"""
+
+import copy
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -42,16 +47,23 @@ def backend(
     options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """`mode` and `options` are Inductor's. Weights stay graph inputs, so reloads are seen."""
-    _collapse_weight_guards(module.graph, example_inputs)
     # The guards have just checked every input, and the kernels check their own.
     settings: dict[str, Any] = {"size_asserts": False, "alignment_asserts": False}
     if _is_cpu_decode_step(module.graph):
         # Built with the kernels, at -O3, the wrapper's one long function takes minutes.
         settings |= {"cpp_wrapper": True, "cpp_wrapper_build_separate": True}
-    options = dict(options or {})
-    theirs = options.pop("post_grad_custom_pre_pass", inductor_config.post_grad_custom_pre_pass)
-    settings["post_grad_custom_pre_pass"] = _after(theirs)
-    return upstream.inductor(mode, options, settings)(module, example_inputs)
+    return compile_with(upstream.inductor(mode, options, settings), module, example_inputs)
+
+
+def compile_with(
+    inductor: Any, module: fx.GraphModule, example_inputs: Sequence[Any], **options: Any
+) -> Callable[..., Any]:
+    """Call an Inductor backend, with our additions."""
+    _collapse_weight_guards(module.graph, example_inputs)
+    ours, key = copy.copy(inductor), "post_grad_custom_pre_pass"
+    theirs = inductor.config.get(key, getattr(inductor_config, key))
+    ours.config, ours.has_our_passes = inductor.config | {key: _after(theirs)}, True
+    return ours(module, example_inputs, **options)
 
 
 def _after(theirs: Any) -> Any:

@@ -40,17 +40,25 @@ def _grouped_linear(x: Tensor, ends: Tensor, layout: str, *weight: Any) -> Tenso
 # Core ATen has no shifts. In 64 bits, the powers of two fit for every narrower integer.
 
 
+def _power_of_two(bits: Tensor) -> Tensor:
+    """Not `2 ** bits`: AOTInductor computes that in floats, and reads the result as integers."""
+    power = torch.ones_like(bits, dtype=torch.int64)
+    for digit in (1, 2, 4, 8, 16):
+        power = torch.where(bits.bitwise_and(digit) != 0, power * (1 << digit), power)
+    return power
+
+
 def _shift_left(values: Tensor, bits: Tensor) -> Tensor:
     if torch.int64 in (values.dtype, bits.dtype):
         return NotImplemented
-    return (values * 2 ** bits.long()).to(torch.result_type(values, bits))
+    return (values * _power_of_two(bits)).to(torch.result_type(values, bits))
 
 
 def _shift_right(values: Tensor, bits: Tensor) -> Tensor:
     if torch.int64 in (values.dtype, bits.dtype):
         return NotImplemented
     # The ONNX exporter divides integers in float32, which holds either half of a word exactly.
-    wide, divisor = values.long(), 2 ** bits.long()
+    wide, divisor = values.long(), _power_of_two(bits)
     low = wide.bitwise_and(0xFFFF)
     upper, lower = (torch.div(half, divisor, rounding_mode="floor") for half in (wide - low, low))
     return (upper + lower).to(torch.result_type(values, bits))

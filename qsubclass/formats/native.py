@@ -8,7 +8,7 @@ which tensors are non-persistent buffers.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -182,9 +182,9 @@ class SavedModule:
                 name, f"has shape {list(shape)}, but the model needs {list(needed)}"
             )
 
-    def check_fits(self, expected: Mapping[str, Any]) -> None:
+    def check_fits(self, expected: Mapping[str, Any], left_out: Collection[str] = ()) -> None:
         """Raise unless the file and a model's state dict have the same names and shapes."""
-        shapes = self.shapes()
+        shapes = {name: shape for name, shape in self.shapes().items() if name not in left_out}
         if missing := listed(sorted(expected.keys() - shapes.keys())):
             raise CheckpointError(f"{self.files.path}: the model's tensors {missing} are missing")
         if extra := listed(name for name in shapes if name not in expected):

@@ -15,19 +15,23 @@ from qsubclass.tensor.subclass import AffineQuantizedTensor
 
 
 class _ToAssign(AffineQuantizedTensor):
-    """A converted weight on its way to `set_data`. It is not traceable, so it is not swapped."""
+    """A converted weight on its way into a module. It is not traceable, so it is not swapped."""
 
     @property
     def __tensor_flatten__(self) -> Any:
         raise AttributeError("__tensor_flatten__")
 
+    def detach(self) -> Tensor:
+        """`nn.Parameter` calls this, and wants a result of the same class."""
+        self.__class__ = AffineQuantizedTensor  # type: ignore[assignment]
+        return self.detach()
+
 
 @MODULE_TO.implements(upstream.can_assign_data)
 def can_assign_data(old: Tensor, new: Tensor) -> bool:
-    """A weight that cannot be swapped, as while an exported program lives, is assigned instead."""
+    """A weight that cannot be swapped, as while an export or an output lives, is not."""
     assignable = type(old) is type(new) and upstream.can_assign_data(old, new)
-    overwrites = torch.__future__.get_overwrite_module_params_on_conversion()
     swaps = torch.__future__.get_swap_module_params_on_conversion()
-    if assignable and not (overwrites or swaps or upstream.can_swap(old)):
+    if type(old) is type(new) and not (swaps or upstream.can_swap(old)):
         new.__class__ = _ToAssign
     return assignable

@@ -14,7 +14,7 @@ from wrapt import register_post_import_hook, wrap_function_wrapper
 from qsubclass.diagnostics import warn_once
 from qsubclass.export.executorch import refuse_plain_lowering
 from qsubclass.export.onnx import translate_our_ops
-from qsubclass.integrations import casting, distributed, peft  # noqa: F401
+from qsubclass.integrations import casting, distributed, peft, tools  # noqa: F401
 from qsubclass.tensor import AffineQuantizedTensor
 
 _CUDA_LIBRARY = re.compile(r"Failed to load .*\b_C_(cutlass|mxfp8)")
@@ -47,6 +47,8 @@ _WRAPPERS: dict[tuple[str, str], Callable[..., Any]] = {
     # The public `custom_translation_table` must be passed by the caller, and sees no weights.
     ("torch.onnx._internal.exporter._core", "_exported_program_to_onnx_program"): translate_our_ops,
     ("executorch.exir.program._program", "_generate_edge_program"): refuse_plain_lowering,
+    ("torch.jit._recursive", "create_script_module"): tools.refuse_scripting,
+    ("torch", "_TorchCompileInductorWrapper.__call__"): tools.compile_with_our_passes,
 }
 """Each stands in for that function, and is given it first. Float models pass through unchanged."""
 
@@ -69,6 +71,7 @@ def install() -> None:
         for theirs, ours in _REGISTRATIONS.items()
     }
     changes |= {at: functools.partial(_wrap, name, by) for (at, name), by in _WRAPPERS.items()}
+    changes["torch.utils.flop_counter"] = tools.count_flops
     for module, change in changes.items():
         register_post_import_hook(functools.partial(_hook, change), module)
     # We are why torchao is installed, and transformers imports it as soon as it builds any model.

@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from qsubclass.affine import Affine, round_scales, round_to_nearest, to_groups
+from qsubclass.affine import Affine, narrow_scales, round_scales, round_to_nearest, to_groups
 
 
 def requantize(old: Affine, weight: Tensor, bits: int, noise: Tensor | None = None) -> Affine:
@@ -32,7 +32,7 @@ def requantize(old: Affine, weight: Tensor, bits: int, noise: Tensor | None = No
     scales, zeros = new.scales.float(), new.zeros.float()
     if bits >= old.bits:
         cuts = 1 << bits - old.bits
-        fine_scales, fine_zeros = round_scales(old.scales.float() / cuts), old.zeros.float() * cuts
+        fine_scales, fine_zeros = _finer_scales(old, weight, cuts), old.zeros.float() * cuts
         codes = groups / fine_scales[..., None] + fine_zeros[..., None]
         fits = (codes.amin(-1) >= 0) & (codes.amax(-1) <= top)
         scales, zeros = fine_scales.where(fits, scales), fine_zeros.where(fits, zeros)
@@ -42,7 +42,23 @@ def requantize(old: Affine, weight: Tensor, bits: int, noise: Tensor | None = No
         steps = steps.where(steps == steps.round(), steps + to_groups(noise, old.group_size))
     codes = steps.round_().add_(zeros[..., None]).clamp_(0, top).to(torch.uint8)
     codes = codes.flatten(1)[:, : weight.shape[1]].contiguous()
-    return replace(new, codes=codes, scales=scales.bfloat16(), zeros=zeros.to(torch.uint8))
+    return replace(
+        new,
+        codes=codes,
+        scales=narrow_scales(scales, old.scales.dtype),
+        zeros=zeros.to(torch.uint8),
+    )
+
+
+def _finer_scales(old: Affine, weight: Tensor, cuts: int) -> Tensor:
+    """The old scales over `cuts`, as their dtype holds them.
+
+    Where that is not exact, a group without an update keeps its old steps.
+    """
+    exact, dtype = old.scales.float() / cuts, old.scales.dtype
+    held = round_scales(exact) if dtype == torch.bfloat16 else exact.to(dtype).float()
+    moved = to_groups(weight != old.dequantize(), old.group_size).any(-1)
+    return held.where(moved | (held == exact), old.scales.float())
 
 
 def cast(weight: Tensor, dtype: torch.dtype, noise: Tensor | None = None) -> Tensor:

@@ -1,10 +1,7 @@
 """Which of a model's weights to quantize, and with which config."""
 
-import re
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -21,12 +18,12 @@ from qsubclass.methods.budget import Budget
 from qsubclass.pipeline.roles import (
     EMBEDDING,
     HEAD,
-    HEAD_NAMES,
     Place,
     Roles,
     as_weight,
     is_convolution,
 )
+from qsubclass.pipeline.rules import check_patterns, matches, names, read_rules
 from qsubclass.tensor import AffineQuantizedTensor
 from qsubclass.tensor.dtensor import is_dtensor
 from qsubclass.tensor.modules import is_conv1d
@@ -149,12 +146,12 @@ def make_plan(model: nn.Module, config: Any, filter_fn: Filter | None) -> Plan:
             f"filter_fn must be a function of (module, name), not {type(filter_fn).__name__}; "
             "pass data as calibration=..."
         )
-    rules = _rules(config)
+    rules = read_rules(config)
     holders: dict[int, list[Place]] = {}
     plan = Plan()
     for place in _places(model):
         holders.setdefault(id(getattr(place.module, place.attribute)), []).append(place)
-    _check_patterns(rules, [place for places in holders.values() for place in places])
+    check_patterns(rules, [place for places in holders.values() for place in places])
     for path, module in model.named_modules():
         computed = parametrize.is_parametrized(module, "weight") or "weight" in vars(module)
         if isinstance(module, nn.Linear) and computed:
@@ -176,7 +173,7 @@ def warn_of_surprises(plan: Plan) -> None:
         by_role.setdefault(task.overruled, []).append(task.weight.name)
     # A filter that takes nothing else surely means these.
     if by_role.pop(None, None) and by_role:
-        picked = "; ".join(f"{listed(names, 8)} ({role})" for role, names in by_role.items())
+        picked = "; ".join(f"{listed(some, 8)} ({role})" for role, some in by_role.items())
         warn_once(
             f"filter_fn accepts, and so quantizes, layers that otherwise stay float: {picked}. If "
             "that is not meant, return False for them, or leave layers out with a config such as "
@@ -259,7 +256,7 @@ def _decide(
     choices: list[tuple[bool, bool, Any]] = []
     by_name = False
     for place in places:
-        pattern = next((pattern for pattern in rules if _matches(place, pattern)), None)
+        pattern = next((pattern for pattern in rules if matches(place, pattern)), None)
         if pattern is not None and (filter_fn is None or filter_fn(place.module, place.path)):
             # A filter may take nearly every module, so it picks only those that suit the config.
             int8 = (
@@ -267,8 +264,8 @@ def _decide(
             )
             by_filter = filter_fn is not None and (int8 or as_weight(place, tensor) is not None)
             by_budget = isinstance(rules[pattern], Budget) and (HEAD in found or EMBEDDING in found)
-            by_name = by_name or by_budget or _names(pattern, place)
-            choices.append((by_filter or _names(pattern, place), by_budget, rules[pattern]))
+            by_name = by_name or by_budget or names(pattern, place)
+            choices.append((by_filter or names(pattern, place), by_budget, rules[pattern]))
     # What names a shared weight outranks what merely matches it.
     named, by_budget, config = max(
         choices, key=lambda choice: choice[0], default=(False, False, None)
@@ -283,36 +280,25 @@ def _decide(
             plan.skipped[first.name] = "already quantized"
         elif config is not None and role in (_NOT_LINEAR, _CONVOLUTION):
             plan.unfit[first.name] = tensor.numel()
-    elif not issubclass(type(config), Request):
-        plan.for_torchao.append((first, config))
     elif tensor.numel() == 0:
         plan.skipped[first.name] = "empty"
+    elif not issubclass(type(config), Request):
+        _check_weight(first.name, tensor, needs_data=False)
+        _check_for_torchao(first, config)
+        alike = {
+            place.module: place for place in places if type(place.module) is type(first.module)
+        }
+        plan.for_torchao.extend((place, config) for place in alike.values())
     else:
         automatic, overruled = isinstance(config, Budget), None if by_name else role
         if automatic:
             plan.budgets.add(config)
         own = config.like if automatic else config
         task = Task(weight, own, places, HEAD in found, automatic, overruled=overruled)
-        _check(task)
+        _check_weight(weight.name, tensor, task.needs_data)
         plan.tasks.append(task)
     if HEAD in found:
         plan.heads.append(tensor)
-
-
-def _rules(config: Any) -> dict[str, Any]:
-    rules = dict(config) if isinstance(config, Mapping) else {"*": config}
-    torchao = getattr(sys.modules.get("torchao.core.config"), "AOBaseConfig", Request)
-    for pattern, value in rules.items():
-        if not isinstance(pattern, str):
-            raise TypeError(f"config's keys must be module-name patterns, not {pattern!r}")
-        allowed = value is None and isinstance(config, Mapping)
-        if not (allowed or isinstance(value, Request | torchao)):
-            hint = f"; call it: {value.__name__}()" if hasattr(value, "__name__") else ""
-            raise TypeError(
-                "config must be a config such as gptq_int4(), or a dict from patterns to configs "
-                f"or None, not {value!r}{hint}"
-            )
-    return rules
 
 
 def _places(model: nn.Module) -> Iterator[Place]:
@@ -326,35 +312,30 @@ def _places(model: nn.Module) -> Iterator[Place]:
                 yield Place(path, module, attribute)
 
 
-def _matches(place: Place, pattern: str) -> bool:
-    """A pattern picks a parameter, its module, or any module that contains it."""
-    parts = f"{place.path}.{place.attribute}".lstrip(".").split(".")
-    names = [".".join(parts[:end]) for end in range(1, len(parts) + 1)]
-    return place.path == pattern or any(fnmatchcase(name, pattern) for name in names)
+def _check_for_torchao(place: Place, config: Any) -> None:
+    """Its tensors serve `F.linear`, and some of them lookups. Elsewhere a forward would raise."""
+    module, weight = place.module, getattr(place.module, place.attribute)
+    serves = place.attribute == "weight" and isinstance(module, nn.Linear | nn.Embedding)
+    if serves and isinstance(module, nn.Embedding) and not weight.is_meta:
+        from torchao.quantization import quantize_
+
+        sample = nn.Sequential(nn.Embedding.from_pretrained(weight.detach()[:256].clone()))
+        try:
+            quantize_(sample, config, lambda one, _: one is sample[0])
+            sample(torch.zeros(1, dtype=torch.int64, device=weight.device))
+        except Exception:
+            serves = False
+    if not serves:
+        raise ValueError(
+            f"{place.name!r} belongs to a {type(module).__name__}, which torchao's "
+            f"{type(config).__name__} does not serve: give it one of our configs, such as "
+            "int8_weight_only(), or None"
+        )
 
 
-def _names(pattern: str, place: Place) -> bool:
-    """Whether the pattern spells out the layer's own name, and does not just cover it."""
-    words = [word for word in re.split(r"[*?.]", pattern) if word not in ("", "weight")]
-    *around, own = place.name.split(".")
-    return pattern == place.path or any(
-        words[-1:] == [name] for name in (own, *HEAD_NAMES.intersection(around))
-    )
-
-
-def _check_patterns(rules: dict[str, Any], places: list[Place]) -> None:
-    for pattern in rules:
-        if pattern != "*" and not any(_matches(place, pattern) for place in places):
-            examples = ", ".join(repr(place.name) for place in places[1:3] + places[-1:])
-            raise ValueError(
-                f"the pattern {pattern!r} matches no layer; layers here are named like {examples}"
-            )
-
-
-def _check(task: Task) -> None:
-    name, tensor = task.weight.name, task.weight.tensor
+def _check_weight(name: str, tensor: Tensor, needs_data: bool) -> None:
     if is_dtensor(tensor):
-        if task.needs_data:
+        if needs_data:
             raise ValueError(
                 f"{name!r} is a DTensor, which takes only configs that need no calibration: "
                 "quantize the model before sharding it"

@@ -1,6 +1,7 @@
 """What a parameter is for, as far as the modules around it tell before the model has run."""
 
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from qsubclass.tensor.modules import is_conv1d
 
 HEAD, ROUTER, EMBEDDING = "output head", "router", "embedding"
 HEAD_NAMES = {"lm_head", "head", "classifier", "score", "qa_outputs"}
+_MOST_PADDING = 512
 _ATTENTION_WEIGHTS = {"in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight"}
 _EXPERTS = re.compile("expert|moe", re.IGNORECASE)
 _TABLES = re.compile(r"(^|_)(pos|embed|token|bias|prompt|table|quer[yi]|latent|slot|memory)")
@@ -70,6 +72,23 @@ def _is_mixture(name: str, module: nn.Module) -> bool:
     return hasattr(module, "num_experts") or any(map(_EXPERTS.search, names))
 
 
+def _scorers_of_tokens(model: nn.Module) -> Iterator[nn.Module]:
+    """The linears that give one output for each row of an embedding, to no other linear.
+
+    A block's layer may match by chance, so it must come last, or lie beside that embedding.
+    """
+    linears = {path: m for path, m in model.named_modules() if isinstance(m, nn.Linear)}
+    tables = {path: m for path, m in model.named_modules() if isinstance(m, nn.Embedding)}
+    widths = {linear.in_features for linear in linears.values()}
+    for path, linear in linears.items() if len(linears) > 1 else ():
+        parent, n = path[: path.rfind(".") + 1], linear.out_features
+        for place, table in () if n in widths else tables.items():
+            rows = table.num_embeddings  # either may be padded for speed
+            matches = abs(n - rows) <= min(_MOST_PADDING, rows // 64)
+            if matches and (path == next(reversed(linears)) or place.startswith(parent)):
+                yield linear
+
+
 class Roles:
     """Finds the layers that stay float unless they are named."""
 
@@ -81,6 +100,7 @@ class Roles:
                 linears = [inner for inner in module.modules() if isinstance(inner, nn.Linear)]
                 self._heads.update(linears[-1:])
             self._heads.add(output_head(module))
+        self._heads.update(_scorers_of_tokens(model))
 
     def of(self, place: Place) -> str | None:
         module, last = place.module, place.path.rpartition(".")[2]

@@ -38,10 +38,11 @@ def solve(
             ready = [t for t in plan.tasks if not t.needs_data and t.weight.transposed is not None]
             for task in ready:
                 observer.finish(task)
+            done = set(ready)
             calibration = Pass(
                 model,
                 data.batches,
-                [task.weight for task in plan.tasks if task not in ready],
+                [task.weight for task in plan.tasks if task not in done],
                 observer,
                 settled=[task.weight for task in ready],
                 heads=plan.heads,

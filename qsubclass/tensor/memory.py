@@ -28,6 +28,7 @@ def array(w: Tensor, dtype: Any = None) -> Any:
 def storage(w: Tensor) -> Any:
     """safetensors asks for this once it has found no bytes behind `untyped_storage`."""
     raise RuntimeError(
-        "a quantized weight is several packed tensors, and has no one storage. To write a "
-        "safetensors file, call `qsubclass.save(model, path)`; torch.save takes a state dict."
+        "a quantized weight is several packed tensors, and has no one storage. To write "
+        "safetensors, call `qsubclass.save_pretrained(model, folder)` for a transformers model, or "
+        "`qsubclass.save(model, path)` for any other. torch.save takes a state dict."
     )

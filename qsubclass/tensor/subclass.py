@@ -28,6 +28,11 @@ ATEN_OPS: dict[Any, Handler] = {}
 TORCH_FUNCTIONS: dict[Any, Handler] = {}
 """Handlers for `__torch_function__`. One that returns NotImplemented leaves the call to aten."""
 
+NO_TORCHSCRIPT = (
+    "TorchScript cannot hold quantized weights: use torch.export.export, whose program also runs "
+    "from C++ with qsubclass.kernel_library(). For ONNX, call torch.onnx.export(..., dynamo=True), "
+    "which is the default."
+)
 _PART_NAMES = tuple(f"_{field}" for field in Parts._fields)
 _get_parts = operator.attrgetter(*_PART_NAMES)
 
@@ -224,11 +229,8 @@ class AffineQuantizedTensor(Encoded):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.jit.is_tracing() and torch.onnx.is_in_onnx_export():
-            raise NotImplementedError(
-                "the TorchScript exporter cannot read quantized weights: call "
-                "torch.onnx.export(..., dynamo=True), which is the default"
-            )
+        if torch.jit.is_tracing():
+            raise NotImplementedError(NO_TORCHSCRIPT)
         if len(types) > 1 and any(map(_wraps_calls, types)):
             return NotImplemented
         with torch._C.DisableTorchFunctionSubclass():

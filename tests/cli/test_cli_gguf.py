@@ -66,4 +66,5 @@ def test_refusals_come_before_the_weights_are_read(run, monkeypatch):
     byte_level("[a-z]+").save_pretrained("float")
     assert "pre-tokenizer" in run("quantize float out --format gguf", 1)
     tiny("gemma", num_hidden_layers=1).save_pretrained("gemma")
+    byte_level("[a-z]+").save_pretrained("gemma")
     assert "not GemmaForCausalLM" in run("quantize gemma out --format gguf", 1)

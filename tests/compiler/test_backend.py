@@ -110,6 +110,7 @@ def test_attention_reads_each_head_once(length, interleaved):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.slow
 def test_reloaded_and_replaced_weights_are_seen(device):
     def make(**how):
         return Siblings(*(random_weight(n, 64, device=device, **how) for n in (16, 24)))
@@ -136,6 +137,7 @@ def test_reloaded_and_replaced_weights_are_seen(device):
 @pytest.mark.parametrize(
     "rows, options, wrapped", [(1, {}, True), (9, {}, False), (1, {"cpp_wrapper": False}, False)]
 )
+@pytest.mark.slow
 def test_short_calls_get_the_cpp_wrapper(rows, options, wrapped):
     model, x = Siblings(random_weight(8, 64)), torch.randn(rows, 64)
     compiled = torch.compile(model, backend="qsubclass", options=options)
@@ -144,6 +146,7 @@ def test_short_calls_get_the_cpp_wrapper(rows, options, wrapped):
     assert ("CppWrapperCodeCache" in code) == wrapped
 
 
+@pytest.mark.slow
 def test_dynamic_mode_and_gradients():
     model = Siblings(random_weight(16, 64), random_weight(24, 64))
     mode = "max-autotune-no-cudagraphs"
@@ -162,6 +165,7 @@ def test_dynamic_mode_and_gradients():
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.slow
 def test_generate_does_not_recompile(device):
     model = tiny_llama(layers=1).to(device)
     quantize_(model, int4_weight_only())

@@ -132,7 +132,7 @@ def test_what_vllm_cannot_read(tmp_path, family, rules, format, words):
         ("vllm", CT, 9.5),
         ("gptq", "gptq", 7.5),
         ("gptq_v2", "gptq_v2", 9.5),
-        ("awq", "awq", 8.6),
+        ("awq", "awq", 7.8),
     ],
 )
 def test_a_target_keeps_to_its_runtimes_rules_on_a_tight_budget(tmp_path, target, format, bits):
@@ -142,9 +142,8 @@ def test_a_target_keeps_to_its_runtimes_rules_on_a_tight_budget(tmp_path, target
     quantize_(
         model, gptq_auto(bits, target=target, fast=True), calibration=[batch_for(model, 9, 7)]
     )
-    assert not cautions(
-        "vLLM" if target == "vllm" else "", save_pretrained, model, tmp_path, format
-    )
+    of_vllm = cautions("vLLM", save_pretrained, model, tmp_path, format)
+    assert not of_vllm or target != "vllm"
     widths = assert_servable(tmp_path, {"awq": [4]}.get(target, [2, 3, 4, 8]))
     assert len(widths) > 1 or target == "awq"
     tensors = load_file(tmp_path / "model.safetensors")

@@ -8,6 +8,7 @@ import torch
 import transformers as hf
 from checkpoints import Q_PROJ, random_llama, save_quietly
 from safetensors.torch import load_file
+from transformers.core_model_loading import Chunk, WeightConverter
 
 from qsubclass.generation import upstream as generating
 from qsubclass.models import upstream
@@ -139,14 +140,13 @@ def test_tables_that_old_releases_stored_are_obsolete():
 
 
 def test_conversions_that_split_a_weight_or_only_rename_it():
-    sizes = {key: size for key, size in families.DECODER.items() if key != "num_key_value_heads"}
-    (split,) = upstream.Conversions(hf.NomicBertModel(hf.NomicBertConfig(**sizes))).split_weights()
-    assert "Wqkv" in split
     table, block = upstream.Conversions(families.mixtral()), "model.layers.0"
     assert table.split_weights() == []
     stored, ours = f"{block}.block_sparse_moe", f"{block}.mlp"
     assert table.only_renames(f"{stored}.gate", f"{ours}.gate", "qweight")
     assert not table.only_renames(f"{stored}.experts.0.w1", f"{ours}.experts", "qweight")
+    table._converters = [WeightConverter("ab.weight", ["a.weight", "b.weight"], [Chunk(dim=0)])]
+    assert table.split_weights() == ["ab.weight"]
 
 
 def mamba():

@@ -55,6 +55,7 @@ def whole_steps(*shape):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_products_are_exact_and_stay_packed():
     schemes = [{"bits": 4, "group_size": 32}, {"bits": 8, "group_size": -1}]
     schemes += [{"group_size": -1, "layout": MarlinLayout()}, {"group_size": 96, "act_order": True}]
@@ -71,6 +72,7 @@ def test_products_are_exact_and_stay_packed():
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_transposed_sliced_and_repeated_weights():
     class Views(nn.Module):
         def __init__(self):
@@ -88,6 +90,7 @@ def test_transposed_sliced_and_repeated_weights():
         assert_near(y, expected)
 
 
+@pytest.mark.slow
 def test_lookups_are_exact_in_any_scheme():
     schemes = [{"bits": bits, "symmetric": bits % 2 == 0} for bits in (2, 3, 4, 5, 8)]
     schemes += [{"group_size": -1}, {"group_size": 20, "layout": PlainLayout(), "act_order": True}]

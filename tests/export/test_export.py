@@ -12,6 +12,7 @@ from torch.export import Dim, export
 
 from qsubclass import (
     AffineQuantizedTensor,
+    PlainLayout,
     decompositions,
     gptq_int4,
     int4_weight_only,
@@ -85,6 +86,7 @@ def test_export_with_dynamic_batch_and_length(llama, strict):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_compile_with_dynamic_batch_and_length(llama):
     torch.compiler.reset()
     compiled = torch.compile(llama, fullgraph=True, dynamic=True)
@@ -94,6 +96,7 @@ def test_compile_with_dynamic_batch_and_length(llama):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_saved_programs_run_in_a_new_process(tmp_path):
     model, x = mlp(), torch.randn(4, 3, 100)
     program = export(model, (torch.randn(2, 5, 100),), dynamic_shapes=SHAPES)
@@ -119,6 +122,7 @@ check("fused")
 
 @pytest.mark.parametrize("device", DEVICES)
 @torch.no_grad()
+@pytest.mark.slow
 def test_aot_inductor(tmp_path, device):
     model, x = mlp(device), torch.randn(4, 3, 100, device=device)
     program = export(model, (torch.randn(2, 5, 100, device=device),), dynamic_shapes=SHAPES)
@@ -187,3 +191,15 @@ def test_experts_and_tied_embedding_compile_and_decompose():
     core = export(model, inputs).run_decompositions(decompositions())
     assert "qsubclass" not in core.graph_module.code
     assert_near(core.module()(*inputs), model(*inputs))
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_core_aten_through_aot_inductor(tmp_path):
+    schemes = [{}, {"bits": 3, "symmetric": False}, {"bits": 5}, {"layout": PlainLayout()}]
+    model = nn.Sequential(*(linear_with(random_weight(64, 64, **how)[0]) for how in schemes))
+    x = torch.randn(3, 64)
+    program = export(model, (x,)).run_decompositions(decompositions())
+    assert "qsubclass" not in str(program.graph)
+    file = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "m.pt2"))
+    assert_near(torch._inductor.aoti_load_package(file)(x), model(x))

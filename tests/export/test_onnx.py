@@ -179,6 +179,7 @@ def test_a_tied_table_is_stored_once():
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_a_mixture_of_experts_for_the_onnx_target():
     config = families.mixtral(tie_word_embeddings=True, use_cache=False).config
     config.num_hidden_layers = 1
@@ -216,6 +217,7 @@ def test_refusals(tmp_path):
         torch.onnx.export(model, (x,), tmp_path / "old.onnx", dynamo=False)
 
 
+@pytest.mark.slow
 def test_a_new_process_needs_only_the_import(tmp_path):
     model = linear_with(random_weight(8, 64)[0])
     program = torch.export.export(model, (torch.randn(2, 64),)).run_decompositions()

@@ -72,7 +72,7 @@ def test_the_native_format():
             continue  # not every such scheme has a layout
         affine, activations, grid = random_matrix(header)
         weight = AffineQuantizedTensor.from_affine(
-            affine, dtype=torch.float32, activations=activations, input_grid=grid
+            affine, dtype=torch.float16, activations=activations, input_grid=grid
         )
         written, _ = native.encode({"w": weight})
         parts = {key.partition(":")[2]: tensor for key, tensor in written.items()}

@@ -88,6 +88,7 @@ def gemma():
 @pytest.mark.parametrize(
     "family", [families.llama, qwen3, gemma, families.gpt2, families.qwen3_moe]
 )
+@pytest.mark.slow
 def test_architectures(family):
     model = quantized(family())
     for lengths in [(1,), (9,), (3, 11, 7)]:
@@ -184,6 +185,7 @@ def test_new_weights_are_seen_without_a_new_package(package_folder):
     assert set(package_folder.rglob("*.pt2")) == files
 
 
+@pytest.mark.slow
 def test_a_cast_and_a_16_bit_cache():
     model, inputs = llama(), padded(sentences(30))
     expected = generate(model, inputs, False, new=2)
@@ -195,6 +197,7 @@ def test_a_cast_and_a_16_bit_cache():
     torch.testing.assert_close(ours.logits[0], expected.logits[0], atol=0.2, rtol=0)
 
 
+@pytest.mark.slow
 def test_adapters_are_switched():
     from peft import LoraConfig, get_peft_model
 
@@ -242,6 +245,7 @@ def test_what_needs_python_runs_uncompiled_with_one_warning(options):
     )
 
 
+@pytest.mark.slow
 def test_a_model_without_such_blocks_is_compiled_whole(monkeypatch):
     model, inputs, graphs = quantized(families.t5()), padded(sentences(6)), []
     real = torch.compile
@@ -256,6 +260,7 @@ def test_a_model_without_such_blocks_is_compiled_whole(monkeypatch):
     assert graphs and torch.equal(ours, generate(model, inputs, False, new=3).sequences)
 
 
+@pytest.mark.slow
 def test_another_process_loads_the_package_and_a_damaged_one_is_rebuilt(package_folder, tmp_path):
     model, inputs = llama(), {"input_ids": torch.arange(3, 9)[None]}
     expected = generate(model, inputs, True).sequences[0].tolist()

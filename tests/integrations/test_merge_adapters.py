@@ -19,6 +19,7 @@ from qsubclass import (
     merge_adapters_,
     quantize_,
 )
+from qsubclass.affine import Affine
 
 peft = pytest.importorskip("peft")
 pytestmark = pytest.mark.filterwarnings("error:merging at bits")
@@ -237,3 +238,18 @@ def test_pissa_on_the_float_model_then_quantize_and_merge(tmp_path):
     assert {line.bits for line in merge_adapters_(model).layers} == {8}
     model.save_pretrained(tmp_path)
     assert_near(qsubclass.from_pretrained(tmp_path)(TOKENS).logits, expected, 2e-2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize("size", [1e-2, 1e-4])
+@torch.no_grad()
+def test_scales_that_bfloat16_cannot_hold_stay_exact(dtype, size):
+    codes, scales = torch.randint(16, (8, 64), dtype=torch.uint8), size * (1 + torch.rand(8, 2))
+    affine = Affine.of(codes, scales.to(dtype), None, 4, 32)
+    layer = linear_with(AffineQuantizedTensor.from_affine(affine, dtype=torch.float32))
+    model = peft.get_peft_model(nn.Sequential(layer), lora(["0"]))
+    model.base_model.model[0].lora_B.default.weight[1:] = 0
+    merge_adapters_(model)
+    assert torch.equal(layer.weight.dequantize()[1:], affine.dequantize()[1:])
+    assert not torch.equal(layer.weight.dequantize()[0], affine.dequantize()[0])
+    assert layer.weight.unpack().scales.itemsize == dtype.itemsize

@@ -1,5 +1,6 @@
 """torchao both ways, and its primitives as an oracle for our rounding."""
 
+import families
 import pytest
 import torch
 from reference import assert_near
@@ -86,3 +87,42 @@ def test_weights_of_any_size_round_alike(size):
     weight = torch.randn(8, 128) * size
     tensor = AffineQuantizedTensor.from_float(weight, qsubclass.int4_weight_only())
     assert_near(tensor.dequantize(), weight, 0.11)
+
+
+def test_a_layer_that_torchao_does_not_serve_is_refused_by_name():
+    model, int8 = families.gpt2(), ao.Int8WeightOnlyConfig()
+    with pytest.raises(ValueError, match=r"'transformer\.h\.0\.mlp\.c_fc' belongs to a Conv1D"):
+        qsubclass.quantize_(model, {"*.c_fc": int8, "*": qsubclass.int4_weight_only()})
+    assert not families.quantized(model)
+    with pytest.raises(ValueError, match=r"experts\.gate_up_proj"):
+        qsubclass.quantize_(families.mixtral(), int8)
+
+
+def test_torchao_does_not_round_our_weights_again():
+    model = mlp()
+    qsubclass.quantize_(model, {"2": qsubclass.int4_weight_only()})
+    with pytest.raises(ValueError, match="'2' is already quantized"):
+        qsubclass.quantize_(model, ao.Int8WeightOnlyConfig())
+    assert type(model[0].weight) is nn.Parameter
+
+
+def test_we_take_torchaos_table_of_configs():
+    model, int8 = families.llama(), ao.Int8WeightOnlyConfig()
+    table = {
+        "_default": qsubclass.int4_weight_only(32),
+        r"re:.*\.(q|k)_proj": int8,
+        "model.layers.0.self_attn.q_proj.weight": None,
+        "model.layers.1.mlp.up_proj": int8,
+    }
+    report = qsubclass.quantize_(model, ao.FqnToConfig(table))
+    assert sorted(name[13:] for name in report.by_torchao) == [
+        *("0.self_attn.k_proj", "1.mlp.up_proj", "1.self_attn.k_proj", "1.self_attn.q_proj")
+    ]
+    assert len(report.layers) == 9 and report.skipped["lm_head"] == "output head"
+
+
+def test_saving_after_torchaos_quantize_names_the_way(tmp_path):
+    model = families.llama()
+    ao.quantize_(model, qsubclass.int4_weight_only(32))
+    with pytest.raises(RuntimeError, match=r"qsubclass\.save_pretrained"):
+        model.save_pretrained(tmp_path)

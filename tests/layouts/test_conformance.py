@@ -3,6 +3,7 @@
 import copy
 import io
 import itertools
+import warnings
 
 import pytest
 import torch
@@ -11,7 +12,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from reference import DEVICES, DTYPES, assert_near, linear_with, random_codes, random_weight
 
-from qsubclass import AffineQuantizedTensor, PlainLayout, TensorCoreTiledLayout, decompositions
+from qsubclass import (
+    AffineQuantizedTensor,
+    FallbackWarning,
+    PlainLayout,
+    TensorCoreTiledLayout,
+    decompositions,
+)
 from qsubclass.layouts import LAYOUTS, Scheme
 
 # A layout that lost its kernel would still give right results.
@@ -32,6 +39,15 @@ def layout(request):
 @pytest.fixture(scope="module", params=DEVICES)
 def device(request):
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def allow_a_layout_without_a_cpu_kernel(request):
+    """Those are the GPU's own, and any that a user adds."""
+    given = getattr(getattr(request.node, "callspec", None), "params", {})
+    fused = ("blocked", "plain", "tiled", "marlin", "int8")
+    if "layout" in given and given["layout"].name not in fused and given.get("device") != "cuda":
+        warnings.simplefilter("ignore", FallbackWarning)
 
 
 def schemes(layout):

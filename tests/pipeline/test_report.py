@@ -25,9 +25,10 @@ def test_the_table_stays_short_however_deep_the_model():
     report = quantize_(families.llama(num_hidden_layers=12), int4_weight_only())
     layers = tuple(replace(layer, error=0.05, rounding_error=0.1) for layer in report)
     assert_expected_inline(
-        str(replace(report, layers=layers)),
+        str(replace(report, layers=layers, disk_bytes=1_200_000)),
         """\
 Quantized 84 weights from 432.0 KiB to 60.0 KiB; 27.1 KiB (6%) left in float. Calibration: not needed.
+The whole model takes 1.1 MiB (1.2 MB) on disk.
 layers                           count  method    bits  layout       error  rounding      size
 model.layers.*.self_attn.q_proj     12  rounding     4  CpuBlocked  0.0500    0.1000   6.8 KiB
 model.layers.*.self_attn.k_proj     12  rounding     4  CpuBlocked  0.0500    0.1000   3.4 KiB

@@ -88,6 +88,7 @@ def test_sparse_inputs(layout, product):
 def test_a_training_step_in_blocks_of_rows(dtype, has_bfloat16, how, monkeypatch):
     monkeypatch.setattr(unfused, "_VALUES_AT_ONCE", 2000)
     monkeypatch.setattr(dense, "_has_bfloat16", lambda: has_bfloat16)
+    monkeypatch.setenv("QSUBCLASS_CPU_BFLOAT16", str(int(has_bfloat16)))
     weight, values = random_weight(50, 128, dtype=dtype, **how)
     x, grad = torch.randn(2, 40, 128, dtype=dtype), torch.randn(2, 40, 50, dtype=dtype)
     bias = torch.randn(50, dtype=dtype)

@@ -233,6 +233,7 @@ def outcomes(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", CHECKS)
+@pytest.mark.slow
 def test_two_ranks(outcomes, name):
     for rank in range(2):
         outcome = (outcomes / f"{name}.{rank}").read_text()
