@@ -9,6 +9,7 @@ docs/calibration.md describes the steps. Each architecture runs in a fork of one
 """
 
 import argparse
+import contextlib
 import copy
 import gc
 import json
@@ -20,6 +21,7 @@ import traceback
 import warnings
 from collections import Counter
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import transformers as hf
@@ -29,6 +31,8 @@ from transformers.models.auto import modeling_auto
 
 import qsubclass
 from qsubclass import diagnostics
+from qsubclass.generation import ahead, packages, plan, session
+from qsubclass.generation.calls import is_cache
 
 # An architecture of several kinds counts as the first.
 KINDS = {
@@ -81,6 +85,27 @@ def assert_same(actual, expected):
     assert error <= SAME, f"the outputs differ by {error:.2g}"
 
 
+@contextlib.contextmanager
+def without_inductor():
+    """Each block runs its traced graph, since compiling them all would take hours."""
+    runs, graphs = [], []
+
+    def load(description, build):
+        build(None)
+        graph, _, condition = graphs.pop()
+        return packages.Package(lambda inputs: runs.append(None) or graph(*inputs), condition)
+
+    def trace(call, seen, file):
+        graphs.append(ahead.trace(call, seen))
+
+    with (
+        patch.object(packages, "load_package", load),
+        patch.object(ahead, "build", trace),
+        patch.object(plan, "progress"),
+    ):
+        yield runs
+
+
 class Refused(Exception):
     """`quantize_` said why it would not, and left the model as it was."""
 
@@ -97,7 +122,7 @@ class Logits(torch.nn.Module):
 class Trial:
     """The steps, in order. Each raises if it fails, and may return a figure."""
 
-    STEPS = ("rounding", "gptq", "accuracy", "checkpoint", "own_checkpoint", "export")
+    STEPS = ("rounding", "gptq", "accuracy", "checkpoint", "own_checkpoint", "export", "generate")
 
     def __init__(self, model_type):
         self.fresh = build(model_type)
@@ -165,6 +190,53 @@ class Trial:
     def export(self):
         self.unless_float_fails(lambda: self.exports(self.solved), lambda: self.exports(self.float))
 
+    def generate(self):
+        """Two turns with a kept cache, compiled against uncompiled. Returns the engine that ran."""
+        model = self.rounded
+        if not model.can_generate():
+            return None
+        try:
+            expected = self.turns(model, type(model).generate.__get__(model))
+        except Exception:
+            raise FloatFailsToo from None
+        qsubclass.compile_(model)
+        with without_inductor() as runs, warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            self.turns(model, model.generate)
+            runs.clear()
+            with patch.object(session._Engine, "_note_miss") as misses:
+                actual = self.turns(model, model.generate)
+        for ours, theirs in zip(actual, expected, strict=True):
+            assert_same(ours, theirs)
+        said = [w for w in caught if "uncompiled" in str(w.message)]
+        for one in said:
+            warnings.warn(one.message, stacklevel=1)
+        steps = [call for call in misses.call_args_list if 1 in call.args[1].shape[:-1]]
+        return "uncompiled" if not runs else "some blocks" if said or steps else "blocks"
+
+    def turns(self, model, generate):
+        """The logits of every step, and the tokens. A model that cannot go on gives one turn."""
+        inputs = {k: v for k, v in self.unseen.items() if not k.startswith(("decoder_", "use_c"))}
+        options = {"max_new_tokens": 4, "min_new_tokens": 4, "do_sample": False, "num_beams": 1}
+        options |= {"return_dict_in_generate": True, "output_logits": True, "pad_token_id": 0}
+        options["use_cache"] = True
+        if model.config.is_encoder_decoder:
+            options["decoder_start_token_id"] = 1
+        torch.manual_seed(0)
+        outputs = [first := generate(**inputs, **options)]
+        ids = torch.cat([first.sequences, torch.full((len(first.sequences), 3), 5)], 1)
+        again = {key: value for key, value in first.items() if is_cache(value)}
+        if model.config.is_encoder_decoder:
+            again |= inputs | {"decoder_input_ids": ids}
+        else:
+            mask = inputs.get("attention_mask", torch.ones_like(ids))
+            mask = torch.nn.functional.pad(mask, (0, ids.shape[1] - mask.shape[1]), value=1)
+            again |= {"input_ids": ids, "attention_mask": mask}
+        with contextlib.suppress(Exception):
+            outputs.append(generate(**again, **options))
+        finite = [torch.stack(one.logits).nan_to_num(0, 0, 0).clamp(-1e4, 1e4) for one in outputs]
+        return finite + [one.sequences.float() for one in outputs]
+
     def round_trip(self, model, save=None, load=None):
         with tempfile.TemporaryDirectory() as folder:
             (save or type(model).save_pretrained)(model, folder)
@@ -192,7 +264,7 @@ class FloatFailsToo(Exception):
 
 
 @torch.no_grad()
-def check(model_type):
+def check(model_type, steps=Trial.STEPS):
     """One architecture's line of the results."""
     result = {"outcome": "passed", "figures": {}, "errors": {}, "float_fails": []}
     try:
@@ -203,10 +275,10 @@ def check(model_type):
     diagnostics._warned.clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        for step in Trial.STEPS:
+        for step in steps:
             try:
                 if (figure := getattr(trial, step)()) is not None:
-                    result["figures"][step] = round(figure, 3)
+                    result["figures"][step] = figure if step == "generate" else round(figure, 3)
             except FloatFailsToo:
                 result["float_fails"].append(step)
             except Exception as error:
@@ -224,13 +296,13 @@ def described(error):
     return f"{type(error).__name__}: {message} ({Path(frame.filename).name}:{frame.lineno})"
 
 
-def check_in_fork(model_type):
+def check_in_fork(model_type, steps):
     """`check`, within limits of time and memory. A crash counts as a failure."""
 
     def child():
         resource.setrlimit(resource.RLIMIT_CPU, (MOST_SECONDS, MOST_SECONDS))
         resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
-        sender.send(check(model_type) | {"seconds": round(time.process_time(), 1)})
+        sender.send(check(model_type, steps) | {"seconds": round(time.process_time(), 1)})
 
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
@@ -255,6 +327,8 @@ def summarize(results):
     rows.append(["all", *map(sum, list(zip(*rows, strict=True))[1:])])
     cells = [list(map(str, row)) for row in [["", *OUTCOMES], *rows]]
     print(*diagnostics.table(cells, left=[0]), sep="\n")
+    engines = Counter(result.get("figures", {}).get("generate") for result in results.values())
+    print("generate:", {engine: count for engine, count in engines.items() if engine})
 
 
 def main():
@@ -263,8 +337,12 @@ def main():
     parser.add_argument("--every", type=int, default=1, metavar="N", help="take every Nth")
     parser.add_argument("--only", nargs="+", default=[], metavar="MODEL_TYPE")
     parser.add_argument("--redo", nargs="+", default=[], choices=OUTCOMES)
+    parser.add_argument("--generate", action="store_true", help="only round, and generate")
     options = parser.parse_args()
+    steps = ("rounding", "generate") if options.generate else Trial.STEPS
     known = architectures()
+    if options.generate:
+        known = {name: one for name, one in known.items() if one[0] != "vision"}
     if unknown := set(options.only) - known.keys():
         parser.error(f"no auto class offers {diagnostics.listed(sorted(unknown))}")
     options.results.touch()
@@ -278,10 +356,10 @@ def main():
     hf.logging.set_verbosity(hf.logging.CRITICAL)
     hf.logging.disable_progress_bar()
     if names:
-        check("llama")  # pays once for the imports and the kernels
+        check("llama", steps)  # pays once for the imports and the kernels
         gc.freeze()
     for name in names:
-        results[name] = result = {"name": name, "kind": known[name][0]} | check_in_fork(name)
+        results[name] = result = {"name": name, "kind": known[name][0]} | check_in_fork(name, steps)
         with options.results.open("a") as file:
             print(json.dumps(result), file=file)
         print(name, result["outcome"], result.get("seconds", ""), flush=True)

@@ -77,17 +77,17 @@ def decode(model, prompt: torch.Tensor, **options) -> float:
     return clock.speed
 
 
-def decode_long(model, cache: DynamicCache) -> float:
+def decode_long(model, cache: DynamicCache, length=JOB["long"], dtype=torch.float16) -> float:
     """The prompt is read in the first round, and kept."""
-    compile_(model, cache_dtype=torch.float16)
-    speed = decode(model, ids(JOB["long"]), **{cache_argument(model): cache})
+    compile_(model, cache_dtype=dtype)
+    speed = decode(model, ids(length), **{cache_argument(model): cache})
     compile_(model)
     cache.crop(-JOB["tokens"] - 1)
     return speed
 
 
 def prefill(model) -> float:
-    model.generate(ids(1), max_new_tokens=1)  # `decode_long` may have reset the plan
+    model.generate(ids(1), max_new_tokens=2)  # `decode_long` may have reset the plan
     start = time.perf_counter()
     model.generate(ids(JOB["prefill"]), max_new_tokens=1)
     return JOB["prefill"] / (time.perf_counter() - start)
@@ -186,7 +186,7 @@ def print_first_tokens(model) -> None:
 
 
 def print_cache_costs(name: str) -> None:
-    """The KL that a 16-bit cache adds, on the same tokens. int8 inputs would blur it."""
+    """The KL that a narrow cache adds, on the same tokens. int8 inputs would blur it."""
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     quantize_(model, int4_weight_only(64))
     prompt = AutoTokenizer.from_pretrained(name)(PASSAGE, return_tensors="pt")
@@ -198,7 +198,7 @@ def print_cache_costs(name: str) -> None:
         return result.sequences[0], torch.cat(result.logits).double().log_softmax(-1)
 
     text, exact = run(torch.float32)
-    for dtype in (torch.float16, torch.bfloat16):
+    for dtype in (torch.float16, torch.bfloat16, torch.int8):
         _, rounded = run(dtype, prefix_allowed_tokens_fn=lambda _, ids: [int(text[len(ids)])])
         print(f"KL of a {dtype} cache: {(exact.exp() * (exact - rounded)).sum(-1).mean():.1e}")
 

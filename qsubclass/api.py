@@ -224,18 +224,18 @@ def compile_(model: nn.Module, *, cache_dtype: torch.dtype | None = None, **opti
 
     Args:
         cache_dtype: What the key/value cache holds on a CPU; by default, the model's dtype. With
-            `torch.float16`, a float32 model reads half as many bytes of a long context.
+            `torch.float16`, a float32 model reads half as many bytes of a long context, and with
+            `torch.int8` a quarter.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    if cache_dtype is not None and cache_dtype not in FLOAT_DTYPES:
+    if cache_dtype is not None and cache_dtype not in (*FLOAT_DTYPES, torch.int8):
         raise TypeError(
-            f"cache_dtype must be torch.float16, bfloat16 or float32, not {cache_dtype!r}"
+            f"cache_dtype must be torch.int8, float16, bfloat16 or float32, not {cache_dtype!r}"
         )
     model = unwrapped(model)
-    generative = (m for m in model.modules() if getattr(type(m), "can_generate", bool)())
-    inner = next(generative, None) if hasattr(model, "generate") else None
-    if inner is None:
+    generative = [m for m in model.modules() if getattr(type(m), "can_generate", bool)()]
+    if not (generative and hasattr(model, "generate")):
         if cache_dtype is not None:
             raise TypeError(f"cache_dtype is for generative models, not a {type(model).__name__}")
         model.compile(backend="qsubclass", **options)
@@ -246,7 +246,10 @@ def compile_(model: nn.Module, *, cache_dtype: torch.dtype | None = None, **opti
     else:
         from qsubclass.generation.generate import Generate
 
-        inner.generate = Generate(inner, cache_dtype)  # type: ignore[assignment]
+        for inner in generative:  # a multimodal model may pass the call on to its language model
+            own = vars(inner).get("generate")
+            own = own.own if isinstance(own, Generate) else own
+            inner.generate = Generate(inner, cache_dtype, own)  # type: ignore[assignment]
 
 
 @dataclass

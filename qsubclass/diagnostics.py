@@ -49,6 +49,10 @@ def listed(names: Iterable[str], most: int = 4) -> str:
     return ", ".join(map(repr, names[:most])) + more
 
 
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
 def printable(text: str) -> str:
     """`text` on one line, with nothing in it that could drive a terminal."""
     return "".join(c if c.isprintable() else "?" for c in text)

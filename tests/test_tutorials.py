@@ -54,7 +54,9 @@ def test_tutorial(name, model, monkeypatch, capsys):
 @pytest.mark.slow
 def test_a_reranker_runs_from_cpp(tmp_path, monkeypatch, capsys):
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2}
-    config = hf.BertConfig(256, num_hidden_layers=1, num_labels=1, initializer_range=0.2, **sizes)
+    config = hf.BertConfig(
+        vocab_size=256, num_hidden_layers=1, num_labels=1, initializer_range=0.2, **sizes
+    )
     hf.BertForSequenceClassification(config).save_pretrained(tmp_path)
     byte_tokenizer(pad_token="!").save_pretrained(tmp_path)
     monkeypatch.setattr(sys, "argv", ["", str(tmp_path)])

@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import json
 import logging
 import os
 import sys
@@ -13,7 +12,7 @@ from typing import Any
 from wrapt import register_post_import_hook
 
 from qsubclass.cli.arguments import make_parser
-from qsubclass.cli.terminal import say, write
+from qsubclass.cli.terminal import say, write, write_json
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -24,8 +23,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with contextlib.nullcontext() if args.debug else _quiet_libraries():
             result, text = args.run(args)
-        if args.json or text:
-            write(f"{_to_json(result) if args.json else text}\n")
+        if args.json:
+            write_json(result)
+        elif text:
+            write(f"{text}\n")
     except KeyboardInterrupt:
         say("interrupted")
         return 130
@@ -35,15 +36,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if args.debug:
             raise
-        expected = isinstance(error, ValueError | OSError | ImportError | MemoryError)
+        expected = isinstance(
+            error, ValueError | OSError | ImportError | MemoryError | FloatingPointError
+        )
         say("error:", error if expected else f"{type(error).__name__}: {error} (try --debug)")
         return 1
     return 0
-
-
-def _to_json(result: dict[str, Any]) -> str:
-    """JSON has no NaN or infinity, so they become null."""
-    return json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None), indent=1)
 
 
 @contextlib.contextmanager

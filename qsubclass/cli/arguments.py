@@ -13,7 +13,7 @@ from qsubclass.diagnostics import parse_size, printable
 from qsubclass.formats import DEFAULT, FORMATS
 
 _MODEL = "a folder, a GGUF file, or a name on the Hugging Face Hub"
-_CACHE_DTYPES = ("float32", "float16", "bfloat16")
+_CACHE_DTYPES = ("float32", "float16", "bfloat16", "int8")
 _TEXT = "a .txt, .jsonl or .csv file"
 
 
@@ -39,6 +39,7 @@ _natural = _number(int, lambda n: 0 <= n < 2**63, "an integer from 0 to 2^63 - 1
 _temperature = _number(float, lambda t: t == 0 or 1e-6 <= t < math.inf, "0, or from 1e-6 up")
 _size = _number(parse_size, lambda n: n > 0, "a size such as 70MB or 4GiB")
 _mean_bits = _number(float, lambda b: 0 < b < math.inf, "a number above 0")
+_port = _number(int, lambda n: 0 <= n < 65536, "a port from 0 to 65535")
 _share = _number(float, lambda p: 0 < p <= 1, "above 0 and at most 1")
 
 
@@ -102,6 +103,11 @@ def make_parser() -> argparse.ArgumentParser:
 
     _decoding_options(command("chat", generation.chat), max_new_tokens=1024)
 
+    add = command("serve", generation.serve)
+    add("--host", default="127.0.0.1", help="the address to listen on; there is no password")
+    add("--port", type=_port, default=8000, help="0 takes any free one")
+    _decoding_options(add, max_new_tokens=1024)
+
     add = command("convert", commands.convert)
     _output_options(add)
     add("--allow-ambiguous-zeros", action="store_true", help="read a GPTQ v1 file that lost some")
@@ -132,8 +138,9 @@ def _decoding_options(add: Callable[..., Any], max_new_tokens: int) -> None:
     add("--top-p", type=_share, metavar="P", help="sample from the likeliest tokens that sum to P")
     add("--top-k", type=_natural, metavar="K", help="sample from the K likeliest tokens; 0 for all")
     add("--seed", type=_natural, metavar="N", help="sample the same text each time")
+    add("--draft", metavar="MODEL", help="a smaller model with the same tokens, to guess ahead")
     add("--no-compile", action="store_true", help="start at once, and decode more slowly")
-    add("--cache-dtype", choices=_CACHE_DTYPES, help="16 bits are faster on long contexts")
+    add("--cache-dtype", choices=_CACHE_DTYPES, help="fewer bits are faster on long contexts")
     _device_option(add)
 
 

@@ -1,7 +1,10 @@
 """The commands that write text. They print it as it comes, unless the result is to be JSON."""
 
+import socket
 from argparse import Namespace
 from dataclasses import asdict
+from ipaddress import ip_address
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,6 +13,7 @@ from qsubclass import api
 from qsubclass.checkpoints import Source, open_source
 from qsubclass.cli import terminal
 from qsubclass.cli.commands import Result, language_model
+from qsubclass.diagnostics import require
 from qsubclass.generation.chat import Answer, Chat, Decoding, complete, encode_messages, warm_up
 from qsubclass.jobs.windows import check_context
 
@@ -37,7 +41,8 @@ def generate(args: Namespace) -> Result:
     if args.temperature is None and args.top_p is None and args.top_k is None:
         args.temperature = 0.0
     write = None if args.json else terminal.write
-    answer = complete(_ready_model(source, args), tokenizer, prompt, _decoding(args), write)
+    model, decoding = _ready_model(source, args)
+    answer = complete(model, tokenizer, prompt, decoding, write)
     if answer.stop == "interrupt":
         if write:
             write("\n")
@@ -56,13 +61,38 @@ def chat(args: Namespace) -> Result:
             "text with `qsubclass generate`"
         )
     encode_messages(tokenizer, _opening(args.system, "Hello"))  # some refuse a system message
-    conversation = Chat(_ready_model(source, args), tokenizer, _decoding(args), args.system)
-    turns = []
-    for line in terminal.read_turns():
-        answer = conversation.ask(line, None if args.json else terminal.write)
-        _finish(answer, args)
-        turns.append({"prompt": line, **asdict(answer)})
+    model, decoding = _ready_model(source, args)
+    conversation, turns = Chat(model, tokenizer, decoding, args.system), list[Any]()
+    try:
+        for line in terminal.read_turns():
+            answer = conversation.ask(line, None if args.json else terminal.write)
+            _finish(answer, args)
+            turns.append({"prompt": line, **asdict(answer)})
+    except (KeyboardInterrupt, Exception):
+        if args.json and turns:  # which nobody has seen yet
+            terminal.write_json({"turns": turns})
+        raise
     return {"turns": turns}, ""
+
+
+def serve(args: Namespace) -> Result:
+    """Answer OpenAI's chat and completions requests, until Ctrl-C."""
+    uvicorn, _ = require("uvicorn", "serve"), require("fastapi", "serve")
+    from qsubclass.server.app import make_app
+
+    source = open_source(args.model)
+    tokenizer, name = source.tokenizer(), Path(args.model).name
+    family = socket.AF_INET6 if ":" in args.host else socket.AF_INET
+    with socket.create_server((args.host, args.port), family=family) as listener:  # before the wait
+        model, decoding = _ready_model(source, args)
+        address, port = listener.getsockname()[:2]
+        host = f"[{address}]" if family == socket.AF_INET6 else address
+        hosts = [host, args.host, "localhost"] if ip_address(address).is_loopback else None
+        app = make_app(model, tokenizer, name, decoding, system=args.system, hosts=hosts)
+        terminal.say(f"serving {name} at http://{host}:{port}/v1")
+        config = uvicorn.Config(app, log_level="error", timeout_graceful_shutdown=1)
+        uvicorn.Server(config).run([listener])
+    return {}, ""
 
 
 def _opening(system: str | None, text: str) -> list[dict[str, str]]:
@@ -70,24 +100,24 @@ def _opening(system: str | None, text: str) -> list[dict[str, str]]:
     return [*messages, {"role": "user", "content": text}]
 
 
-def _decoding(args: Namespace) -> Decoding:
-    options = {"temperature": args.temperature, "top_p": args.top_p, "top_k": args.top_k}
-    return Decoding(max_new_tokens=args.max_new_tokens, **options)
-
-
-def _ready_model(source: Source, args: Namespace) -> Any:
+def _ready_model(source: Source, args: Namespace) -> tuple[Any, Decoding]:
     """Loaded, compiled and seeded."""
     if args.cache_dtype and args.no_compile:
         raise ValueError("--cache-dtype is for the compiled loop: leave out --no-compile")
-    model = language_model(source, args.device)
+    sources = [source] if args.draft is None else [source, open_source(args.draft)]
+    if sources[1:] and sources[1].tokenizer().get_vocab() != source.tokenizer().get_vocab():
+        raise ValueError(f"--draft must have the same tokens as {args.model}")
+    model, draft, *_ = *(language_model(one, args.device) for one in sources), None
     if not args.no_compile:
-        api.compile_(model, cache_dtype=args.cache_dtype and getattr(torch, args.cache_dtype))
-        warm_up(model)
+        for one in filter(None, (model, draft)):
+            api.compile_(one, cache_dtype=args.cache_dtype and getattr(torch, args.cache_dtype))
+        warm_up(model, draft)
     if args.seed is None:
         torch.seed()
     else:
         torch.manual_seed(args.seed)
-    return model
+    options = {"temperature": args.temperature, "top_p": args.top_p, "top_k": args.top_k}
+    return model, Decoding(max_new_tokens=args.max_new_tokens, draft=draft, **options)
 
 
 def _finish(answer: Answer, args: Namespace) -> None:

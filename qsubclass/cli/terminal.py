@@ -2,9 +2,11 @@
 
 import contextlib
 import io
+import json
 import re
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 from qsubclass.diagnostics import printable
 
@@ -20,6 +22,12 @@ def say(*words: object) -> None:
 def write(text: str) -> None:
     """To standard output, at once. Of the control characters, only tabs and newlines pass."""
     print(_CONTROLS.sub("?", text.replace("\r", "")), end="", flush=True)
+
+
+def write_json(result: dict[str, Any]) -> None:
+    """JSON has no NaN or infinity, so they become null."""
+    plain = json.loads(json.dumps(result), parse_constant=lambda _: None)
+    write(f"{json.dumps(plain, indent=1)}\n")
 
 
 def read_turns() -> Iterator[str]:

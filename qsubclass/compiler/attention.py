@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from qsubclass.affine import FLOAT_DTYPES
 from qsubclass.compiler.upstream import call, is_call, set_args
-from qsubclass.kernels.cpu.attention import decode_attention
+from qsubclass.kernels.cpu.attention import decode_attention, widen_rows
 
 aten = torch.ops.aten
 _ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
@@ -31,7 +31,7 @@ def simplify_attention(graph: fx.Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=decode_attention):
         _read_heads_once(node)
         query, key, value, *rest = node.args
-        if _is_widened(key) and _is_widened(value):  # the kernel reads a 16-bit cache as it is
+        if _is_widened(key) and _is_widened(value):  # the kernel reads a narrow cache as it is
             set_args(node, query, key.args[0], value.args[0], *rest)  # type: ignore[union-attr]
 
 
@@ -43,6 +43,8 @@ def _read_heads_once(node: Any) -> None:
 
 
 def _is_widened(node: Any) -> bool:
+    if is_call(node, widen_rows):
+        return True
     if not is_call(node, torch.ops.prims.convert_element_type.default):
         return False
     narrow = node.args[0].meta["val"].dtype in (torch.float16, torch.bfloat16)

@@ -3,11 +3,13 @@
 `tests/compiler/test_torch_internals.py` checks each, so that a change upstream fails there first.
 """
 
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import sympy
 import torch
 from torch import fx
 from torch._dynamo.guards import GuardBuilder, install_guard
@@ -16,6 +18,7 @@ from torch._guards import TracingContext, detect_fake_mode
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.utils._sympy.printers import PythonPrinter
 
 _TENSOR_GUARDS = ("TENSOR_MATCH", "TENSOR_SUBCLASS_METADATA_MATCH", "EQUALS_MATCH")
 _C_TYPES = {
@@ -68,10 +71,20 @@ def guard_only(attribute: str, inputs: Iterable[tuple[fx.Node, list[str]]]) -> N
             guards.inner.remove(guard)
 
 
+class _OnThisThread:
+    """Makes a model take its traceable paths, while other threads' models go on as usual."""
+
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+
+    def __bool__(self) -> bool:
+        return threading.get_ident() == self._thread
+
+
 def trace_symbolically(
     function: Callable[..., Any], inputs: Sequence[Any], sizes: Mapping[str, int]
-) -> tuple[fx.GraphModule, list[Any], Callable[[Mapping[str, int]], bool]]:
-    """The ATen graph, its fake inputs, and a test of whether it holds for other sizes."""
+) -> tuple[fx.GraphModule, list[Any], list[str]]:
+    """The ATen graph, its fake inputs, and what it assumes of the sizes, as Python expressions."""
     shapes, sizes_of = ShapeEnv(), dict[Any, Any]({None: 1})
     symbols = {}
     for name, hint in sizes.items():
@@ -82,14 +95,12 @@ def trace_symbolically(
             torch.empty([factor * sizes_of[name] for factor, name in axes], dtype=dtype)
             for axes, dtype in inputs
         ]
-        with patch.object(torch.compiler, "_is_compiling_flag", True):  # for traceable paths
+        with patch.object(torch.compiler, "_is_compiling_flag", _OnThisThread()):
             graph = make_fx(function, tracing_mode="symbolic")(*fakes)
-    guards = [guard.expr for guard in shapes.guards]
-
-    def holds(values: Mapping[str, int]) -> bool:
-        return all(guard.subs({symbols[n]: v for n, v in values.items()}) for guard in guards)
-
-    return graph, fakes, holds
+    names = {symbol: sympy.Symbol(name, integer=True) for name, symbol in symbols.items()}
+    # A size that depends on values has a symbol of its own, which the compiled code checks.
+    guards = (guard.expr for guard in shapes.guards if guard.expr.free_symbols <= names.keys())
+    return graph, fakes, [PythonPrinter().doprint(guard.xreplace(names)) for guard in guards]
 
 
 def compile_ahead(graph: fx.GraphModule, fakes: list[Any], settings: dict, file: Path) -> None:

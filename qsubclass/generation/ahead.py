@@ -1,17 +1,38 @@
-"""Compiles a function ahead of time with AOTInductor, for any value of some named sizes."""
+"""Traces a block's own forward, and compiles it with AOTInductor for any value of its sizes."""
 
-from collections.abc import Callable, Mapping, Sequence
+import copy
+import warnings
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
 from qsubclass.compiler import upstream
 from qsubclass.compiler.backend import Passes
 from qsubclass.generation import weights
+from qsubclass.generation.blocks import twin_of
+from qsubclass.generation.cache import narrowed, stored_width, widened
+from qsubclass.generation.calls import (
+    BATCH,
+    HOLDER,
+    Call,
+    Keys,
+    Place,
+    Slot,
+    entries,
+    flatten,
+    is_cache,
+    name_of,
+    store,
+    unflatten,
+)
+from qsubclass.generation.packages import CONDITION, holds
+from qsubclass.generation.probe import Seen, copy_of
+from qsubclass.generation.upstream import parts_of
 from qsubclass.kernels.cpu.attention import decode_attention
 from qsubclass.kernels.cpu.merged import merged_blocked_linear
 
@@ -31,24 +52,108 @@ _SETTINGS = {
 }
 
 
-class Input(NamedTuple):
-    """A contiguous CPU tensor. Each axis is (factor, name): so many times that size, if any."""
-
-    axes: Sequence[tuple[int, str | None]]
-    dtype: torch.dtype
+# How far along the line through the two probes' sizes to trace, and where to try its guards.
+_TRACED, _CHECKED = 19, (0, 1, 10_000)
 
 
-def build_package(
-    function: Callable[..., Sequence[Tensor]],
-    inputs: Sequence[Input],
-    examples: Sequence[Mapping[str, int]],
-    file: Path,
-) -> None:
-    """Trace with the first of `examples`' sizes, and raise unless the trace holds for the rest."""
-    graph, fakes, holds = upstream.trace_symbolically(function, inputs, examples[0])
-    if not all(map(holds, examples)):
-        raise NotImplementedError("its code branches on the number of tokens")
-    upstream.compile_ahead(graph, fakes, _SETTINGS, file)
+def build(call: Call, seen: Seen, file: Path) -> None:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)  # torch's, about its own calls
+        graph, fakes, condition = trace(call, seen)
+        notes = {"aot_inductor.metadata": {CONDITION: condition}}
+        upstream.compile_ahead(graph, fakes, _SETTINGS | notes, file)
+
+
+def trace(call: Call, seen: Seen) -> tuple[fx.GraphModule, list[Any], str]:
+    """The graph of the function that `calls.py` describes, its fake inputs, and its condition."""
+    slots = [leaf for leaf in (*call.leaves, *call.state) if isinstance(leaf, Slot)]
+    inputs: list[Any] = [(slot.axes, slot.dtype) for slot in slots]
+    inputs[1:1] = (one for keys in call.keys for one in _inputs_for(keys))
+    inputs += [(tuple(t.shape), t.dtype) for t in weights.flatten(seen.block)]
+    names = {a: name_of(a) for axes, _ in inputs for a in axes if type(a) is tuple}
+    named = [([(1, names[a]) if a in names else (a, None) for a in axes], d) for axes, d in inputs]
+
+    def sizes(far: int) -> dict[str, int]:
+        return {name: axis[0] + far * (axis[1] - axis[0]) for axis, name in names.items()}
+
+    function = partial(_as_function, call, seen)
+    graph, fakes, guards = upstream.trace_symbolically(function, named, sizes(_TRACED))
+    # Most guards only say how the sizes are related. The others are the block's own branches.
+    branches = [
+        guard
+        for guard in dict.fromkeys(guards)
+        if "%" in guard or not all(holds(guard, sizes(far)) for far in _CHECKED)
+    ]
+    ours = [name for axis, name in names.items() if len(axis) == 3]
+    if any(name in guard for guard in branches for name in ours):
+        raise NotImplementedError("its code branches on where its keys lie")
+    return graph, fakes, " and ".join(f"({guard})" for guard in branches)
+
+
+def _inputs_for(keys: Keys) -> list[Any]:
+    """The two buffers, and an empty marker of shape [where their visible part ends, its length]."""
+    least, most = (keys.visible,) * 2 if isinstance(keys.visible, int) else keys.visible
+    end, capacity = ((least + more, most + 2 * more, keys.place) for more in (3, 9))
+    dtype = keys.stored_dtype
+    buffers = [((BATCH, h, capacity, stored_width(d, dtype)), dtype) for h, d in keys.heads]
+    return [*buffers, ((end, keys.visible, 0), torch.bool)]
+
+
+def _as_function(call: Call, seen: Seen, hidden: Tensor, *rest: Tensor) -> list[Tensor]:
+    given, found = iter(rest), list(map(copy_of, seen.before))
+    count = call.sizes_in(hidden)[1]
+    for keys in call.keys:
+        _append_to(found[keys.place], keys, count, next(given), next(given), next(given))
+    leaves = [hidden, *(next(given) if isinstance(x, Slot) else x for x in call.leaves[1:])]
+    state = iter([next(given) if isinstance(x, Slot) else x for x in call.state])
+    paths, structure = call.state_structure
+    for path, value in zip(paths, unflatten(structure, state), strict=True):
+        store(found, path, value)
+    at = [index for index, leaf in enumerate(call.leaves) if leaf is HOLDER]
+    for number, index in enumerate(at):
+        leaves[index] = _holder_of(seen.leaves[index], number, seen.places, found)
+
+    values = unflatten(call.structure, iter(leaves))
+    positional = len(values) - len(call.names)
+    kwargs = dict(zip(call.names, values[positional:], strict=True))
+    block = twin_of(seen.block)
+    named, schemes = weights.unflatten(block, given)
+    with FusedCalls(schemes):
+        result = torch.func.functional_call(block, named, values[:positional], kwargs)
+    after, results = entries(found, [keys.place for keys in call.keys]), list[Any]()
+    flatten((result, [after[path] for path in call.writes]), results)
+    return [x.contiguous() for x, kind in zip(results, call.results, strict=True) if kind is Tensor]
+
+
+def _holder_of(like: Any, number: int, places: list[Place], found: list[Any]) -> Any:
+    """A dict, or a cache that has only the layers that the block was seen to take."""
+    mine = {p: one for p, one in zip(places, found, strict=True) if p.holder == number}
+    if not is_cache(like):
+        return mine[Place(number)]
+    cache = copy.copy(like)
+    for name, usual in parts_of(like).items():
+        part = copy.copy(usual) if name else cache
+        part.layers = [mine.get(Place(number, name, i)) for i in range(len(usual.layers))]
+        if name:
+            setattr(cache, name, part)
+    return cache
+
+
+def _append_to(layer: Any, keys: Keys, count: int, *tensors: Tensor) -> None:
+    """Make the layer's `update` write to these buffers."""
+    *buffers, marker = tensors
+    end, visible = marker.shape[:2]
+
+    def update(*states: Any, **options: Any) -> tuple[Tensor, Tensor]:
+        positions = torch.arange(count) + (end - count)
+        for name, buffer, new in zip(("keys", "values"), buffers, states, strict=False):
+            buffer.index_copy_(2, positions, narrowed(new, buffer.dtype))
+            setattr(layer, name, widened(buffer.narrow(2, end - visible, visible), new.dtype))
+        return layer.keys, layer.values
+
+    del layer.keys, layer.values  # until then, a block that reads them must fail
+    layer.update = update
+    layer.get_seq_length = lambda: visible if hasattr(layer, "keys") else visible - count
 
 
 class FusedCalls(TorchFunctionMode):
@@ -62,10 +167,36 @@ class FusedCalls(TorchFunctionMode):
         kwargs = kwargs or {}
         if (call := weights.blocked_call(func, args, kwargs)) and id(call[1]) in self._schemes:
             return weights.linear(*call, self._schemes[id(call[1])])
+        if func is F.conv1d and (result := _depthwise(*args, **kwargs)) is not None:
+            return result
         if func is F.scaled_dot_product_attention and len(args) == 3:
             q, mask = args[0], kwargs.get("attn_mask")
-            masked = mask is not None and mask.dim() == 4 and mask.dtype in (q.dtype, torch.bool)
-            if masked and not kwargs.get("dropout_p") and not kwargs.get("is_causal"):
-                mask = mask.expand(-1, -1, q.shape[2], args[1].shape[2])
+            usable = mask is None or (mask.dim() == 4 and mask.dtype in (q.dtype, torch.bool))
+            plain = q.dim() == 4 and not kwargs.get("dropout_p") and not kwargs.get("is_causal")
+            if usable and plain:
+                mask = mask if mask is None else mask.expand(-1, -1, q.shape[2], args[1].shape[2])
                 return decode_attention(*args, mask, kwargs.get("scale") or q.shape[-1] ** -0.5)
         return func(*args, **kwargs)
+
+
+def _depthwise(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Tensor | None:
+    """A short convolution of each channel, as products that Inductor can fuse with others."""
+    stride, padding, dilation = (
+        n[0] if type(n) in (tuple, list) else n for n in (stride, padding, dilation)
+    )
+    channels, _, taps = weight.shape
+    if (stride, dilation, groups, weight.shape[1]) != (1, 1, channels, 1) or type(
+        padding
+    ) is not int:
+        return None
+    x, w = F.pad(input.float(), (padding, padding)), weight.float()
+    total = sum(x.narrow(-1, tap, x.shape[-1] - taps + 1) * w[:, :, tap] for tap in range(taps))
+    return (total if bias is None else total + bias[:, None]).to(input.dtype)  # type: ignore[union-attr]

@@ -1,95 +1,171 @@
-"""A layer of transformers' `DynamicCache` that grows in steps, so that it is written in place."""
+"""Lets a layer of transformers' `DynamicCache` be written in place, where it would copy itself.
 
+For a while the layer's class becomes a subclass, whose `keys` and `values` are windows onto two
+buffers with room to grow. `release` leaves it as the model's own code would have.
+"""
+
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+from qsubclass.generation import upstream
+from qsubclass.kernels.cpu.attention import SCALE_BYTES, narrow_rows, widen_rows
 
 _LEAST_ROOM = 256
 
+Heads = Sequence[tuple[int, int]]
+"""(H, D) of the keys, and of the values"""
 
-class GrowingLayer(DynamicLayer):
-    """`keys` and `values` are the first `length` positions of two [B, H, capacity, D] buffers.
 
-    A sliding window's layer keeps every position too, and leaves the window to the mask.
+def narrowed(states: Tensor, dtype: torch.dtype) -> Tensor:
+    return narrow_rows(states) if dtype == torch.int8 else states.to(dtype)
+
+
+def widened(stored: Tensor, dtype: torch.dtype) -> Tensor:
+    return widen_rows(stored, dtype) if stored.dtype == torch.int8 else stored.to(dtype)
+
+
+def stored_width(width: int, dtype: torch.dtype) -> int:
+    return width + SCALE_BYTES * (dtype == torch.int8)
+
+
+class Growing:
+    """Holds positions `start` to `end` of two [B, H, capacity, D] buffers, or else `loose` tensors.
+
+    Those are what was last assigned, as to reorder the cache. They are never written to.
     """
 
-    def __init__(self, is_sliding: bool = False, dtype: torch.dtype | None = None) -> None:
-        self.buffers: list[Any] = [None, None]
-        self.length, self.is_sliding, self.stored_dtype = 0, is_sliding, dtype
-        self.is_initialized = self._own = False
+    _layer_type = None  # or transformers would make this class for every new cache
+    usual: Any
+    cumulative_length: int
 
-    keys = property(lambda self: self._filled(0), lambda self, new: self._assign(0, new))
-    values = property(lambda self: self._filled(1), lambda self, new: self._assign(1, new))
+    def begin(self, dtype: torch.dtype | None) -> None:
+        own = vars(self)
+        self.loose: list[Any] | None = [own.pop("keys"), own.pop("values")]
+        self.buffers: list[Tensor] = []
+        self.form: Any = None
+        self.start = self.end = self.capacity = 0
+        self.stored_dtype, self.window = dtype, upstream.window_of(self)
 
-    def _filled(self, which: int) -> Tensor | None:
-        buffer = self.buffers[which]
-        return buffer[:, :, : self.length] if self._own else buffer
+    keys = property(lambda self: self._read(0), lambda self, new: self._assign(0, new))
+    values = property(lambda self: self._read(1), lambda self, new: self._assign(1, new))
+
+    def _read(self, which: int) -> Any:
+        if self.loose is not None:
+            return self.loose[which]
+        return widened(self.buffers[which][:, :, self.start : self.end], self.form[2])
 
     def _assign(self, which: int, states: Tensor | None) -> None:
-        """As transformers does to reorder or reset a cache. Such a tensor is never written to."""
-        self.buffers, self._own = [self.keys, self.values], False
-        self.buffers[which] = states
-        self.length = 0 if self.buffers[0] is None else self.buffers[0].shape[2]
+        self.loose = [self.keys, self.values]
+        self.loose[which] = states
 
-    def extend(self, count: int, batch: int, like: Any, dtype: torch.dtype) -> list[Tensor]:
-        """The buffers, once `length` has grown by `count`. `like` has each one's (H, D)."""
-        old = self.buffers[0]
-        if old is not None and old.shape[0] != batch:
-            raise ValueError(f"the cache holds {old.shape[0]} sequences, but the input {batch}")
-        filled, self.length = self.length, self.length + count
-        if not self._own or old.shape[2] <= self.length or old.dtype != dtype or old.is_inference():
-            capacity = self.length + max(_LEAST_ROOM, self.length // 4)
-            with torch.inference_mode(False):  # or no later call outside that mode could write
-                buffers = [torch.empty(batch, h, capacity, d, dtype=dtype) for h, d in like]
-            for buffer, earlier in zip(buffers, self.buffers, strict=True):
-                buffer[:, :, :filled] = 0 if earlier is None else earlier[:, :, :filled]
-            self.buffers, self.device = buffers, buffers[0].device
-            self.is_initialized = self._own = True
+    def held(self) -> int:
+        if self.loose is None:
+            return self.end - self.start
+        return self.loose[0].shape[-2] if self.loose[0] is not None and self.loose[0].numel() else 0
+
+    def visible(self, count: int) -> int:
+        """How many positions `count` new tokens attend to, themselves included."""
+        held = self.held()
+        return (min(held, self.window - 1) if self.window else held) + count
+
+    def can_hold(self, form: tuple[int, Heads, torch.dtype]) -> bool:
+        """Whether what it has is of this batch size, these heads and this dtype."""
+        if self.loose is None or not self.held():
+            return self.loose is not None or form == self.form
+        batch, heads, dtype = form
+        return all(
+            (t.shape, t.dtype, t.is_cpu) == ((batch, h, self.held(), d), dtype, True)
+            for t, (h, d) in zip(self.loose, heads, strict=True)
+        )
+
+    def extend(self, count: int, form: tuple[int, Heads, torch.dtype]) -> list[Tensor]:
+        """The buffers, in which the `count` positions before `end` are now to be written."""
+        if self.loose is not None or self.end + count >= self.capacity:
+            self._make_room(count, form)
+        self.end += count
+        if self.window:
+            self.cumulative_length += count
+            if not upstream.records_past(self):
+                self.start = max(self.start, self.end - self.window + 1)
         return self.buffers
+
+    def _make_room(self, count: int, form: tuple[int, Heads, torch.dtype]) -> None:
+        (batch, heads, dtype), held = form, self.held()
+        stored, needed = self.stored_dtype or dtype, held + count
+        if self.loose is None:
+            earlier = [buffer[:, :, self.start : self.end] for buffer in self.buffers]
+        else:
+            earlier = [narrowed(states, stored) for states in self.loose] if held else []
+        capacity = needed + max(min(_LEAST_ROOM, self.window or _LEAST_ROOM), needed // 4)
+        ours = {buffer.untyped_storage() for buffer in self.buffers}
+        # Beam search assigns new tensors at every step, and those fit where the last ones were.
+        reusable = form == self.form and needed < self.capacity <= capacity
+        if not reusable or any(states.untyped_storage() in ours for states in earlier):
+            shapes = [(batch, h, capacity, stored_width(d, stored)) for h, d in heads]
+            with torch.inference_mode(False):  # or no later call outside that mode could write
+                self.buffers = [torch.empty(shape, dtype=stored, device="cpu") for shape in shapes]
+            self.capacity = capacity
+        for buffer, states in zip(self.buffers, earlier, strict=False):
+            buffer[:, :, :held] = states
+        upstream.initialize(self, torch.empty(0, dtype=dtype, device="cpu"))
+        self.loose, self.form, self.start, self.end = None, form, 0, held
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         """For a block that is not compiled."""
-        if keys.requires_grad or not keys.is_cpu:  # the cache has left generate, for other uses
-            pairs = zip((self.keys, self.values), (keys, values), strict=True)
-            joined = [
-                new if old is None else torch.cat([old.to(new), new], 2) for old, new in pairs
-            ]
-            self.keys, self.values = joined
-            return self.keys, self.values
-        new, (batch, _, count, _) = (keys, values), keys.shape
-        like = [(states.shape[1], states.shape[3]) for states in new]
-        buffers = self.extend(count, batch, like, self.stored_dtype or keys.dtype)
-        for buffer, states in zip(buffers, new, strict=True):
-            buffer[:, :, self.length - count : self.length] = states
-        return self.keys.to(keys.dtype), self.values.to(values.dtype)
+        new, count = (keys, values), keys.shape[-2]
+        form = len(keys), tuple((t.shape[1], t.shape[-1]) for t in new), keys.dtype
+        plain = keys.dim() == values.dim() == 4 and keys.is_cpu and not keys.requires_grad
+        alike = keys.dtype == values.dtype and (len(keys), count) == (len(values), values.shape[-2])
+        if not (plain and alike and keys.numel() and self.held() and self.can_hold(form)):
+            return self.usual.update(self, keys, values, *args, **kwargs)
+        visible, results = self.visible(count), []
+        for buffer, states in zip(self.extend(count, form), new, strict=True):
+            buffer[:, :, self.end - count : self.end] = narrowed(states, buffer.dtype)
+            results.append(widened(buffer[:, :, self.end - visible : self.end], keys.dtype))
+        return results[0], results[1]
 
     def get_seq_length(self) -> int:
-        return self.length
+        return self.cumulative_length if self.window else self.held()
 
     def crop(self, count: Any) -> None:
-        """Drop -count positions; or, as older releases of transformers ask, keep `count`."""
-        count = int(count)
-        self.length = max(0, self.length + count) if count <= 0 else min(self.length, count)
-        if not self._own and self.buffers[0] is not None:
-            self.buffers = [buffer[:, :, : self.length] for buffer in self.buffers]
+        if self.loose is None and count <= 0 and self.usual.crop is upstream.plain_crop():
+            self.end = max(self.start, self.end + int(count))
+        else:
+            self.usual.crop(self, count)
 
 
-def can_grow(cache: Any) -> bool:
-    """Whether the cache holds nothing but keys and values, in memory."""
-    known = (DynamicLayer, DynamicSlidingWindowLayer, GrowingLayer)
-    dynamic = type(cache) is DynamicCache and not cache.offloading
-    return dynamic and all(type(layer) in known for layer in cache.layers)
+_OWN = ("loose", "buffers", "form", "start", "end", "capacity", "stored_dtype", "window")
+KEY_FIELDS = frozenset({*_OWN, *upstream.KEY_FIELDS})
+"""A layer's attributes that concern its keys and values. It may keep other state beside them."""
 
 
-def growing_layer(cache: Any, index: int, dtype: torch.dtype | None) -> GrowingLayer:
-    """The cache's layer, which is first replaced by a growing one of the same contents."""
-    cache.layers += [GrowingLayer(dtype=dtype) for _ in range(index + 1 - len(cache.layers))]
-    old = cache.layers[index]
-    if type(old) is not GrowingLayer:
-        new = cache.layers[index] = GrowingLayer(old.is_sliding, dtype)
-        if length := old.get_seq_length():
-            new.length = length - old.keys.shape[2]  # those that have left a sliding window
-            new.update(old.keys, old.values)
-    return cache.layers[index]
+@functools.cache
+def _growing(usual: type) -> type:
+    # An object can change its class only to one with the same first base.
+    ours = {name: value for name, value in vars(Growing).items() if not name.startswith("__")}
+    return type(usual.__name__, (usual, Growing), ours | {"usual": usual})
+
+
+def grow(layer: Any, dtype: torch.dtype | None) -> bool:
+    """Make it a `Growing` layer, if we know how it appends. Returns whether it now is one."""
+    if not isinstance(layer, Growing) and upstream.appends_plainly(layer):
+        layer.__class__ = _growing(type(layer))
+        layer.begin(dtype)
+    return isinstance(layer, Growing)
+
+
+def release(layer: Growing, keep: bool = True) -> None:
+    """Undo `grow`. The tensors that it is left with are never written again.
+
+    Without `keep`, a narrow cache is dropped, since widening it would take more memory than it did.
+    """
+    keep = keep or layer.loose is not None or layer.buffers[0].dtype == layer.form[2]
+    states = {"keys": layer.keys if keep else None, "values": layer.values if keep else None}
+    for name in _OWN:
+        delattr(layer, name)
+    layer.__class__ = layer.usual
+    vars(layer).update(states)

@@ -24,6 +24,10 @@ class Decoding:
     """0 takes the likeliest token"""
     top_p: float | None = None
     top_k: int | None = None
+    stop: tuple[str, ...] = ()
+    """The answer ends just before the first of these"""
+    draft: Any = None
+    """A smaller model with the same tokens, which guesses ahead"""
 
     def sampling_options(self) -> dict[str, Any]:
         if self.temperature == 0:
@@ -59,11 +63,31 @@ def encode_messages(tokenizer: Any, messages: list[dict[str, str]]) -> list[int]
         raise ValueError(f"the model's chat template refuses these messages: {error}") from None
 
 
-def warm_up(model: Any) -> None:
+def warm_up(model: Any, draft: Any = None) -> None:
     """Decode a few tokens, so that compiling comes before an answer and not in the middle of it."""
     ids = torch.arange(3, device=model.device)[None]
     options = {"min_new_tokens": 3, "max_new_tokens": 3, "do_sample": False, "num_beams": 1}
-    model.generate(ids, attention_mask=torch.ones_like(ids), **options)
+    for one in filter(None, (model, draft)):
+        one.generate(ids, attention_mask=torch.ones_like(ids), **options)
+
+
+def room_after(model: Any, prompt: list[int]) -> int | None:
+    """How many tokens an answer may have, if there is a limit. Raises if there is no room."""
+    limit = context_length(model.config)
+    if limit is not None and len(prompt) >= limit:
+        raise ValueError(
+            f"the context is full: the text so far has {len(prompt)} tokens, and the model takes "
+            f"{limit} with its answer. Start again with less."
+        )
+    return limit and limit - len(prompt)
+
+
+def _refuse_nan(ids: Tensor, scores: Tensor) -> Tensor:
+    if scores.max().isnan():
+        raise FloatingPointError(
+            "the model's logits are NaN: a weight is damaged, or a float16 model has overflowed"
+        )
+    return scores
 
 
 def complete(
@@ -73,23 +97,27 @@ def complete(
     decoding: Decoding,
     write: Writer | None = None,
     cache: "PrefixCache | None" = None,
+    cancelled: Callable[[], bool] = bool,
 ) -> Answer:
     """Continue `prompt`, giving `write` the text as it comes. Ctrl-C ends the answer early."""
-    limit = context_length(model.config)
-    room = decoding.max_new_tokens if limit is None else limit - len(prompt)
-    if room < 1:
-        raise ValueError(
-            f"the context is full: the text so far has {len(prompt)} tokens, and the model takes "
-            f"{limit} with its answer. Start again with less."
-        )
-    most = min(room, decoding.max_new_tokens)
+    most = min(room_after(model, prompt) or decoding.max_new_tokens, decoding.max_new_tokens)
     options = {"max_new_tokens": most, "num_beams": 1, **decoding.sampling_options()}
+    if decoding.draft is not None:
+        options["assistant_model"] = decoding.draft
     reused = 0
     if cache is not None:
         reused = cache.rewind(prompt)
         options |= {upstream.cache_argument(model): cache.states, "cache_implementation": None}
         options["use_cache"] = True
-    ids, stream = torch.tensor([prompt], device=model.device), _Streamer(tokenizer, write)
+    ids, stream = (
+        torch.tensor([prompt], device=model.device),
+        _Streamer(tokenizer, write, decoding.stop),
+    )
+
+    def is_over(ids: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return torch.tensor([stream.has_stopped or cancelled()], device=ids.device)
+
+    options |= {"logits_processor": [_refuse_nan], "stopping_criteria": [is_over]}
     started, stop = time.perf_counter(), "end"
     try:
         model.generate(ids, attention_mask=torch.ones_like(ids), streamer=stream, **options)
@@ -100,7 +128,12 @@ def complete(
         stream.end()
     ends = model.generation_config.eos_token_id
     ends = ends if isinstance(ends, list | tuple) else [ends]
-    if stop == "end" and len(stream.tokens) >= most and stream.tokens[-1] not in ends:
+    if (
+        stop == "end"
+        and not stream.has_stopped
+        and len(stream.tokens) >= most
+        and stream.tokens[-1] not in ends
+    ):
         stop = "length" if most == decoding.max_new_tokens else "context"
     return Answer(
         text=stream.text,
@@ -167,11 +200,12 @@ class PrefixCache:
 class _Streamer:
     """Turns tokens into text as they come. transformers' own waits for the end of each word."""
 
-    def __init__(self, tokenizer: Any, write: Writer | None) -> None:
+    def __init__(self, tokenizer: Any, write: Writer | None, stop: tuple[str, ...] = ()) -> None:
         from tokenizers.decoders import DecodeStream
 
         self.tokens: list[int] = []
-        self.text = ""
+        self.text, self.has_stopped = "", False
+        self._stop, self._waiting = stop, ""
         self._backend, self._write = tokenizer.backend_tokenizer, write
         self._decoder = DecodeStream(skip_special_tokens=True)
         self._saw_prompt = False
@@ -181,6 +215,8 @@ class _Streamer:
         if not self._saw_prompt:
             self._saw_prompt = True
             return
+        if self.has_stopped:
+            return
         new = ids.flatten().tolist()
         self.tokens += new
         self._arrivals.append((time.perf_counter(), len(self.tokens)))
@@ -188,7 +224,9 @@ class _Streamer:
 
     def end(self) -> None:
         """What the decoder still holds back: a character that was never finished."""
-        self._emit(self._backend.decode(self.tokens)[len(self.text) :])
+        if not self.has_stopped:
+            rest = self._backend.decode(self.tokens)[len(self.text + self._waiting) :]
+            self._emit(rest, last=True)
 
     def rate(self) -> float | None:
         if len(self._arrivals) < 2:
@@ -196,8 +234,12 @@ class _Streamer:
         (began, first), (ended, last) = self._arrivals[0], self._arrivals[-1]
         return (last - first) / (ended - began)
 
-    def _emit(self, piece: str | None) -> None:
-        if piece:
-            self.text += piece
-            if self._write:
-                self._write(piece)
+    def _emit(self, piece: str | None, last: bool = False) -> None:
+        """An end that may be the start of a stop string waits for what follows."""
+        text = self._waiting + (piece or "")
+        found = [text.index(stop) for stop in self._stop if stop in text]
+        begun = (i for i in range(len(text)) if any(s.startswith(text[i:]) for s in self._stop))
+        end = min(found) if found else len(text) if last else next(begun, len(text))
+        self.text, self._waiting, self.has_stopped = self.text + text[:end], text[end:], bool(found)
+        if end and self._write:
+            self._write(text[:end])

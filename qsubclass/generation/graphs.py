@@ -4,7 +4,9 @@ A graph holds addresses, and nothing checks them as it runs. So each call of `ge
 model's settings, and where its weights lie, with those that the kept graph was captured for.
 """
 
+import copy
 import gc
+import inspect
 import threading
 import warnings
 from collections.abc import Callable, Hashable
@@ -13,15 +15,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qsubclass.diagnostics import warn_once
+from qsubclass.diagnostics import first_line, warn_once
 from qsubclass.generation import upstream
+from qsubclass.generation.blocks import needs_python, twin_of
 from qsubclass.generation.fingerprint import state_of
-from qsubclass.generation.loop import Steps, has_plain_steps
-from qsubclass.generation.static import StaticStep, cache_in
+from qsubclass.generation.loop import Steps, cache_in, has_plain_steps
+from qsubclass.generation.static import StaticStep
 from qsubclass.generation.weights import named_weights
 
 _LEAST_ROOM, _LARGEST_GROWTH = 256, 4096
 _MOST_WASTE = 4  # attention reads the whole capacity, so a far larger cache is not used again
+_TOLERANCE = 0.05
 _RECOMPILE_LIMIT = 1024  # Dynamo's 8 would be used up by blocks of different widths
 
 
@@ -57,7 +61,7 @@ class _GraphSteps(Steps):
         self._captured: _Captured | None = None
         self._taken = self._room = 0
 
-    def __call__(self, tokens: Tensor) -> Tensor:
+    def __call__(self, tokens: Tensor, last_only: bool = False) -> Tensor:
         if self._taken == self._room and not self._eager:
             self.close()
             self._start()
@@ -73,7 +77,8 @@ class _GraphSteps(Steps):
     def close(self) -> None:
         if self._captured is not None:
             self._captured.step.unload(self.inputs, self._taken)
-            self.advance(self._taken)
+            if self._taken:
+                self.advance(self._taken)
             self._graphs.idle, self._captured, self._taken = self._captured, None, 0
 
     def _start(self) -> None:
@@ -88,7 +93,7 @@ class _GraphSteps(Steps):
         except Exception as error:  # any model's code runs here, and may fail in any way
             warn_once(
                 f"{type(self.model).__name__} cannot be compiled for a CUDA graph "
-                f"({_first_line(error)}), so generate runs uncompiled."
+                f"({first_line(error)}), so generate runs uncompiled."
             )
             self._eager = True
             if not isinstance(error, torch.OutOfMemoryError):
@@ -118,8 +123,17 @@ class _GraphSteps(Steps):
                     return step()
 
             run()  # uncompiled: it finds each block's layer, and tunes our kernels
-            run()  # compiles, and tunes Inductor's
+            self._check(run(), step.tokens)  # which compiles, and tunes Inductor's
             return _Captured(self._state, step, capture(run, step.tokens.device))
+
+    def _check(self, logits: Tensor, tokens: Tensor) -> None:
+        """Raise unless the model's own step gives these logits. It gets a cache of its own."""
+        name, cache = cache_in(self.inputs)
+        spare = copy.copy(cache)
+        spare.layers = list(map(copy.copy, cache.layers))
+        expected = Steps(twin_of(self.model), self.inputs | {name: spare})(tokens).float()
+        if not (logits - expected).norm() <= _TOLERANCE * expected.norm():
+            raise NotImplementedError("its compiled step gives other results")
 
 
 def capacity_for(length: int) -> int:
@@ -174,23 +188,22 @@ def _waits_for_gpu(run: Callable[[], Tensor]) -> bool:
 
 def graph_obstacle(model: Any) -> str | None:
     """What about this model keeps its steps out of a graph."""
-    if model.config.is_encoder_decoder or not has_plain_steps(model):
+    positioned = "position_ids" in inspect.signature(model.forward).parameters
+    if model.config.is_encoder_decoder or not positioned or not has_plain_steps(model):
         return f"{type(model).__name__}, whose steps take more than a token"
     if not upstream.takes_static_cache(model):
         return f"{type(model).__name__} with its attention, which takes no static cache"
     weights = list(model.parameters())
     if any(w.device != weights[0].device or hasattr(w, "device_mesh") for w in weights):
         return "a model on several devices"
-    if any(map(upstream.has_foreign_hooks, model.modules())):
-        return "a model with forward hooks"
-    return None
+    return f"a model with {why}" if (why := needs_python(model)) else None
 
 
 def _state(model: Any) -> Hashable:
     """Equal as long as a graph of the model's step stays right. Values may change in place."""
     loose = (v for m in model.modules() for v in vars(m).values() if isinstance(v, Tensor))
     tensors = (*named_weights(model).values(), *loose)
-    return state_of(model.children()), tuple(map(_place, tensors))
+    return state_of([*model.children(), model.config]), tuple(map(_place, tensors))
 
 
 def _place(tensor: Tensor) -> Hashable:
@@ -203,7 +216,3 @@ def _many_compilations() -> Any:
     return torch._dynamo.config.patch(
         recompile_limit=_RECOMPILE_LIMIT, accumulated_recompile_limit=_RECOMPILE_LIMIT
     )
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]

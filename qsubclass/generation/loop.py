@@ -7,56 +7,66 @@ transformers' own loop then takes a tenth of the step.
 import inspect
 from collections.abc import Callable
 from contextlib import closing
-from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from transformers import GenerationMixin
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from qsubclass.diagnostics import warn_once
 from qsubclass.generation import upstream
-from qsubclass.generation.block import is_cache
-from qsubclass.generation.warpers import draw
-from qsubclass.kernels.cpu.team import with_team
+from qsubclass.generation.calls import is_cache
+from qsubclass.generation.warpers import Chooser, quickened
 
-FEW_ROWS = 16
-_PLAIN_INPUTS = {"attention_mask", "position_ids", "use_cache", "logits_to_keep"}
+_PLAIN_INPUTS = {"attention_mask", "position_ids", "use_cache", "logits_to_keep", "encoder_outputs"}
 
 
 class Steps:
-    """The forwards that follow one prompt, whose keys and values are in the cache of `inputs`.
-
-    `on_our_kernels`: in a step of a few rows, no op of torch's own is large enough to need threads.
-    """
+    """The forwards that follow one prompt, whose state is in the cache of `inputs`."""
 
     compiled_in_any_loop = True
 
-    def __init__(self, model: Any, inputs: dict[str, Any], on_our_kernels: bool = False) -> None:
-        self.model, self.inputs, self._on_our_kernels = model, inputs, on_our_kernels
-        self._device = model.device
+    def __init__(self, model: Any, inputs: dict[str, Any]) -> None:
+        self.model, self.inputs, self._device = model, inputs, model.device
+        self._side = "decoder_" if model.config.is_encoder_decoder else ""
 
-    def __call__(self, tokens: Tensor) -> Tensor:
-        """The logits [B, 1, V] after tokens [B, 1]. The next call may overwrite them."""
-        self.advance(1)
-        inputs = self.inputs | {"input_ids": tokens}
+    def __call__(self, tokens: Tensor, last_only: bool = False) -> Tensor:
+        """The logits [B, T, V] after tokens [B, T]. The next call may overwrite them."""
+        self.advance(count := tokens.shape[1])
+        inputs = self.inputs | {f"{self._side}input_ids": tokens}
+        if count > 1 and not last_only and "logits_to_keep" in inputs:
+            inputs["logits_to_keep"] = count
         if (device := self._device).type != "cpu":  # a prompt may stay on the host
             inputs = {k: v.to(device) if isinstance(v, Tensor) else v for k, v in inputs.items()}
-        with torch.inference_mode():
-            step = partial(self.model, **inputs, return_dict=True)
-            as_team = self._on_our_kernels and len(tokens) <= FEW_ROWS
-            return (with_team(step) if as_team else step()).logits
+        return self.model(**inputs, return_dict=True).logits
 
     def advance(self, count: int) -> None:
-        """Make the position and the mask those of `count` tokens later."""
+        """Make the positions and the mask those of the next `count` tokens."""
         inputs = self.inputs
-        inputs["position_ids"] = inputs["position_ids"][:, -1:] + count
-        if (mask := inputs.get("attention_mask")) is not None:
+        if (positions := inputs.get("position_ids")) is not None:
+            ahead = 1 if count == 1 else torch.arange(1, count + 1, device=positions.device)
+            inputs["position_ids"] = positions[:, -1:] + ahead
+        if not self._side and (mask := inputs.get("attention_mask")) is not None:
             inputs["attention_mask"] = torch.cat([mask, mask.new_ones(len(mask), count)], 1)
 
+    def rewind(self, count: int) -> None:
+        """Forget the last `count` tokens."""
+        inputs = self.inputs
+        cache_in(inputs)[1].crop(-count)
+        if inputs.get("position_ids") is not None:
+            inputs["position_ids"] = inputs["position_ids"][:, -1:] - count
+        if inputs.get("attention_mask") is not None:
+            inputs["attention_mask"] = inputs["attention_mask"][:, :-count]
+
     def close(self) -> None:
-        """Leave every step's keys and values in the cache. Here they already are."""
+        """Leave every step's state in the cache. Here it already is."""
+
+
+class Guesser(Protocol):
+    def guess(self, ids: Tensor, processors: list[Any], choose: Chooser, most: int) -> Tensor:
+        """Up to `most` tokens [1, T] that may follow `ids`."""
+
+    def learn(self, guessed: int, right: int) -> None: ...
 
 
 def decode(
@@ -68,11 +78,17 @@ def decode(
     *,
     streamer: Any,
     steps: Callable[[Any, dict[str, Any]], Steps],
+    draft: Guesser | None = None,
     **inputs: Any,
 ) -> Any:
-    """For `generate(custom_generate=...)`, which has prepared all but the keyword arguments."""
+    """For `generate(custom_generate=...)`, which has prepared all but the keyword arguments.
+
+    With a draft, a step also takes its guesses. Their logits are used for as long as each guess is
+    the token that was chosen, so the tokens are those of a run without it.
+    """
     config, step = generation_config, steps(model, inputs)
-    if not _is_plain(model, inputs):
+    keep = config.return_dict_in_generate
+    if not _is_plain(model, inputs) or (keep and model.config.is_encoder_decoder):
         if not step.compiled_in_any_loop:
             warn_once(
                 "compile_ does not cover inputs other than tokens, their positions and their mask "
@@ -80,57 +96,67 @@ def decode(
             )
         arguments = input_ids, logits_processor, stopping_criteria, config
         return upstream.own_loop(model, *arguments, streamer=streamer, **inputs)
-    logits = upstream.prefill(model, input_ids, config, inputs).logits
-    cache_name, cache = next(item for item in inputs.items() if is_cache(item[1]))
+    processors = type(logits_processor)(quickened(logits_processor))
+    logits = (outputs := upstream.prefill(model, input_ids, config, inputs)).logits[:, -1:]
+    cache_name = cache_in(inputs)[0]
+    inputs[cache_name] = outputs.get(cache_name, inputs[cache_name])
+    del outputs
     ends = any(hasattr(criterion, "eos_token_id") for criterion in stopping_criteria)
     pad = upstream.pad_token(config) if ends and len(input_ids) > 1 else None
-    keep = config.return_dict_in_generate
     kept_scores: Any = () if keep and config.output_scores else None
     kept_logits: Any = () if keep and config.output_logits else None
-    done = torch.zeros(len(input_ids), dtype=torch.bool, device=input_ids.device)
+    going = torch.ones(len(input_ids), dtype=torch.long, device=input_ids.device)
+    choose, guesses, used = Chooser(config.do_sample), list[int](), 0
     with closing(step):
         while True:
-            logits = logits[:, -1].to(input_ids.device, torch.float32, copy=True)
-            scores = logits_processor(input_ids, logits)
+            raw = logits[:, used].to(input_ids.device, torch.float32, copy=True)
+            scores = processors(input_ids, raw)
             if kept_scores is not None:
                 kept_scores += (scores,)
             if kept_logits is not None:
-                kept_logits += (logits,)
-            if config.do_sample:
-                tokens = draw(scores)
-            elif scores.is_cpu:  # NumPy's is faster
-                tokens = torch.from_numpy(scores.float().numpy().argmax(-1, keepdims=True))
-            else:
-                tokens = scores.argmax(-1, keepdim=True)
+                kept_logits += (raw,)
+            tokens = choose(scores)
             if pad is not None:
-                tokens = tokens.where(~done[:, None], pad)
+                tokens = tokens.where(going[:, None].bool(), pad.to(tokens.device))
             input_ids = torch.cat([input_ids, tokens], 1)
+            going = going & ~stopping_criteria(input_ids, kept_scores)
             if streamer is not None:
                 streamer.put(tokens[:, 0].cpu())
-            for criterion in stopping_criteria:
-                done |= criterion(input_ids, kept_scores)
-            if all(done.tolist()):
+            stop = not any(going.tolist())
+            if not stop and used < len(guesses) and guesses[used] == tokens.item():
+                used += 1
+                continue
+            if used < len(guesses):
+                step.rewind(len(guesses) - used)
+            if stop:
                 break
-            logits = step(tokens)
+            if draft is not None:
+                draft.learn(len(guesses), used)
+                most = config.max_length - input_ids.shape[1] - 1
+                ahead = draft.guess(input_ids, processors, choose, most)
+                guesses, tokens = ahead[0].tolist(), torch.cat([tokens, ahead], 1)
+            logits, used = step(tokens), 0
 
     if streamer is not None:
         streamer.end()
     if not keep:
         return input_ids
-    return GenerateDecoderOnlyOutput(input_ids, kept_scores, kept_logits, **{cache_name: cache})
+    cache = {cache_name: inputs[cache_name]}
+    return GenerateDecoderOnlyOutput(input_ids, kept_scores, kept_logits, **cache)
+
+
+def cache_in(inputs: dict[str, Any]) -> tuple[str, Any]:
+    return next(item for item in inputs.items() if is_cache(item[1]))
 
 
 def has_plain_steps(model: Any) -> bool:
     """Whether a step can do with only the next token, its position, the mask and the cache."""
-    usual = (
-        type(model).prepare_inputs_for_generation is GenerationMixin.prepare_inputs_for_generation
-    )
     accepted = inspect.signature(model.forward).parameters
-    return usual and "cache_position" not in accepted
+    return upstream.has_usual(model) and "cache_position" not in accepted
 
 
 def _is_plain(model: Any, inputs: dict[str, Any]) -> bool:
     others = [value for name, value in inputs.items() if name not in _PLAIN_INPUTS]
-    positions = inputs.get("position_ids")
-    plain_inputs = len(others) == 1 and is_cache(others[0]) and getattr(positions, "ndim", 0) == 2
-    return plain_inputs and has_plain_steps(model)
+    flat = all(getattr(inputs.get(n), "ndim", 2) == 2 for n in ("position_ids", "attention_mask"))
+    known_cache = len(others) == 1 and is_cache(others[0]) and upstream.parts_of(others[0])
+    return bool(flat and known_cache) and has_plain_steps(model)

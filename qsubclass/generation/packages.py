@@ -5,8 +5,11 @@ A package runs without guards or Python, so its caller must know that it fits th
 
 import functools
 import hashlib
+import math
 from collections.abc import Callable
 from pathlib import Path
+from types import CodeType
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,15 +17,22 @@ from torch import Tensor
 from qsubclass.kernels.cpu.build import find_compiler
 from qsubclass.storage.cache import cached
 
-Runner = Callable[[list[Tensor]], list[Tensor]]
+CONDITION = "qsubclass_condition"
+
+
+class Package(NamedTuple):
+    run: Callable[[list[Tensor]], list[Tensor]]
+    condition: str = ""
+    """What its sizes must meet, as a Python expression; empty if nothing"""
+
 
 _SHAPING = ("generation", "compiler", "tensor", "layouts", "kernels/cpu")
 """The rooms whose code ends up in a package."""
 
-_loaded: dict[str, Runner] = {}
+_loaded: dict[str, Package] = {}
 
 
-def load_package(description: str, build: Callable[[Path], None]) -> Runner:
+def load_package(description: str, build: Callable[[Path], None]) -> Package:
     """The package for `description`, which says all that shapes its code; `build` writes one."""
     key = hashlib.sha256(f"{_environment()}{description}".encode()).hexdigest()[:32]
     if key not in _loaded:
@@ -30,9 +40,20 @@ def load_package(description: str, build: Callable[[Path], None]) -> Runner:
     return _loaded[key]
 
 
-def _open(file: Path) -> Runner:
+def _open(file: Path) -> Package:
     # The public `aoti_load_package` imports Inductor and probes the compiler, which takes seconds.
-    return torch._C._aoti.AOTIModelPackageLoader(str(file), "model", False, 1, -1).boxed_run
+    loader = torch._C._aoti.AOTIModelPackageLoader(str(file), "model", False, 1, -1)
+    return Package(loader.boxed_run, loader.get_metadata().get(CONDITION, ""))
+
+
+def holds(condition: str, sizes: dict[str, int]) -> bool:
+    """A condition comes from our own trace, in the same file as the code that it guards."""
+    return eval(_compiled(condition), {"math": math, "torch": torch}, sizes)
+
+
+@functools.cache
+def _compiled(condition: str) -> CodeType:
+    return compile(condition, "<condition>", "eval")
 
 
 @functools.cache

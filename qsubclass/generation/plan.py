@@ -1,201 +1,141 @@
-"""Finds a model's repeated blocks, and how each is called, by running it on a few tokens."""
+"""Gives each kind of block a package, and keeps those that compute what their blocks do."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from contextlib import closing
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
-from qsubclass.diagnostics import progress
-from qsubclass.generation import upstream
-from qsubclass.generation.block import (
-    CACHE,
-    Call,
-    Slot,
-    StandIn,
-    flatten_call,
-    is_cache,
-    unflatten_call,
-)
-from qsubclass.generation.cache import can_grow, growing_layer
-from qsubclass.generation.fingerprint import CallRecorder
-from qsubclass.generation.packages import Runner, load_package
-from qsubclass.generation.weights import named_weights
+from qsubclass.diagnostics import first_line, progress
+from qsubclass.generation import packages, probe, upstream
+from qsubclass.generation.calls import BATCH, Call
+from qsubclass.generation.probe import LARGE, LONG_STEP, PROMPT, SMALL, STEP, UNPADDED, Seen
+from qsubclass.generation.running import Compiled, Planned, Shared
 
-# Two forwards, in which each size changes by a ratio of its own.
-_PROBES = ({"B": 2, "T": 2, "L": 5}, {"B": 3, "T": 4, "L": 7})
+_MOST_KINDS = 8  # each takes half a minute to compile
+_TOLERANCE = 0.05  # of a block's change to its input; rounding inputs to int8 can differ by a step
 
 
-class Planned(NamedTuple):
-    call: Call
-    run: Runner
-    index: int  # type: ignore[assignment]
-    """Its layer of the cache"""
+@dataclass
+class Plan:
+    blocks: dict[str, Planned] = field(default_factory=dict)
+    left: dict[str, str] = field(default_factory=dict)
+    """Why each other block of a step runs its own code"""
 
 
-def candidates(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """The members of the outermost ModuleLists, by path."""
-    for name, child in module._modules.items():
-        if child is not None and isinstance(module, nn.ModuleList):
-            yield prefix + name, child
-        elif child is not None:
-            yield from candidates(child, f"{prefix}{name}.")
+def make_plan(model: Any, paths: list[str], encoded: Any, cache_dtype: torch.dtype | None) -> Plan:
+    scripts = (SMALL, LARGE, UNPADDED)
+    calls = [probe.observe(model, paths, encoded, script) for script in scripts]
+    plan = Plan()
+    waiting = [path for path in paths if (path, STEP) in calls[0]]
+    # A block that keeps nothing but keys gets a package for any number of tokens, if it can.
+    for forward in (LONG_STEP, STEP):
+        kinds: dict[str, tuple[Call, dict[str, Seen]]] = {}
+        for path in waiting:
+            seen = [
+                one.get((path, step), [])
+                for one, step in zip(calls, (forward, forward, STEP), strict=True)
+            ]
+            try:
+                if any(len(some) != 1 for some in seen):
+                    raise NotImplementedError("it is not called once in each step")
+                call = probe.call_of(*(some[0] for some in seen), cache_dtype)  # type: ignore[call-arg]
+            except (NotImplementedError, ValueError) as error:
+                plan.left[path] = first_line(error)
+                continue
+            if forward == STEP or not _is_recurrent(call):
+                kinds.setdefault(_describe(call, seen[0][0]), (call, {}))[1][path] = seen[0][0]
+        _compile(kinds, plan)
+        waiting = [path for path in waiting if path not in plan.blocks]
+    plan.left = {path: why for path, why in plan.left.items() if path not in plan.blocks}
+    if plan.blocks:
+        _check(model, encoded, plan, {SMALL: calls[0], UNPADDED: calls[2]})
+    return plan
 
 
-def with_children(module: nn.Module, replacements: Mapping[str, Any]) -> Any:
-    """A copy of `module` that has these descendants, and shares all else with it."""
-    twin = object.__new__(_Blocks if type(module) is nn.ModuleList else type(module))
-    vars(twin).update(vars(module), _modules=dict(module._modules), _compiled_call_impl=None)
-    vars(twin).pop("generate", None)
-    below: dict[str, dict[str, Any]] = {}
-    for path, new in replacements.items():
-        name, _, rest = path.partition(".")
-        below.setdefault(name, {})[rest] = new
-    for name, inner in below.items():
-        twin._modules[name] = inner.get("") or with_children(twin._modules[name], inner)  # type: ignore[arg-type]
-    return twin
+def _is_recurrent(call: Call) -> bool:
+    """Such a block has other code for one token than for several."""
+    changes = any(getattr(leaf, "is_written", False) for leaf in (*call.leaves, *call.state))
+    return changes or (bool(call.writes) and not call.keys)
 
 
-class _Blocks(nn.ModuleList):
-    def __getitem__(self, index: Any) -> Any:  # a slice need not become a new module, every step
-        return list(self._modules.values())[index]
+def _describe(call: Call, seen: Seen) -> str:
+    """All that shapes a package's code."""
+    source = Path(inspect.getfile(type(seen.block)))
+    code = source.read_bytes() if source.is_file() else None
+    return repr((transformers.__version__, code, call, seen.recorder.lines))
 
 
-def plan_blocks(model: Any, cache_dtype: torch.dtype | None) -> dict[str, Planned]:
-    """Each block that uses the cache, in the order of calls. Raises if the model is not so made."""
-    first, second = (_probe(model, sizes, record=sizes is _PROBES[0]) for sizes in _PROBES)
-    if not first or list(first) != list(second):
-        raise NotImplementedError("it has no list of blocks that each use a key/value cache")
-    kinds: dict[str, tuple[Call, list[str]]] = {}
-    for path, seen in first.items():
-        call = _call_of(seen, second[path], cache_dtype)
-        source = Path(inspect.getfile(type(seen.block))).read_bytes()
-        description = repr((transformers.__version__, source, call, seen.lines))
-        kinds.setdefault(description, (call, []))[1].append(path)
+def _compile(kinds: dict[str, tuple[Call, dict[str, Seen]]], plan: Plan) -> None:
+    commonest = sorted(kinds.items(), key=lambda kind: -len(kind[1][1]))
+    room = _MOST_KINDS - len({one.call for one in plan.blocks.values()})
 
-    plan: dict[str, Planned] = {}
-    bar = None
+    def build(call: Call, seen: Seen, file: Path) -> None:
+        from qsubclass.generation import ahead  # which imports Inductor
 
-    def build(call: Call, block: nn.Module, file: Path) -> None:
-        nonlocal bar
-        bar = bar or progress("Compiling decoder blocks, once", len(kinds), "kind", at_once=True)
-        call.build(block, file)
-        bar.update()
+        with closing(progress(f"Compiling {type(seen.block).__name__}, once", 1, at_once=True)):
+            ahead.build(call, seen, file)
 
-    try:
-        for description, (call, paths) in kinds.items():
-            run = load_package(description, partial(build, call, first[paths[0]].block))
-            plan |= {path: Planned(call, run, first[path].index) for path in paths}
-    finally:
-        if bar is not None:
-            bar.close()
-    return {path: plan[path] for path in first}
-
-
-class _Probe(StandIn):
-    """Runs a block, and notes its arguments, its use of the cache and the calls that it makes."""
-
-    def __init__(self, block: nn.Module, path: str, seen: dict, past: int, record: bool) -> None:
-        self.block, self._path, self._seen, self._record = block, path, seen, record
-        self._past = past
-        self.heads: tuple[tuple[int, int], ...] = ()
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not any(map(is_cache, (*args, *kwargs.values()))):
-            return self.block(*args, **kwargs)
-        if self._path in self._seen or not args:
-            raise NotImplementedError(f"{self._path!r} is called twice, or by keywords alone")
-        self._seen[self._path], self.hidden = self, args[0]
-        self.leaves, self.structure = flatten_call(args[1:], kwargs)
-        named = inspect.signature(self.block.forward).bind(*args, **kwargs).arguments
-        self.mask = named.get("attention_mask")
-        (self._cache,) = filter(is_cache, self.leaves)
-        tensors = [leaf for leaf in (self.hidden, *self.leaves) if isinstance(leaf, Tensor)]
-        self._recorder = CallRecorder([*tensors, *named_weights(self.block).values()])
-        self._recorder.paused, self.lines = not self._record, self._recorder.lines
-        leaves = [_OnlyUpdate(self._update) if is_cache(leaf) else leaf for leaf in self.leaves]
-        rest, kwargs = unflatten_call(leaves, self.structure)
-        with self._recorder:
-            self.result = self.block(self.hidden, *rest, **kwargs)
-        if not self.heads:
-            raise NotImplementedError(f"{self._path!r} keeps no keys and values of its own")
-        return self.result
-
-    def _update(self, keys: Tensor, values: Tensor, index: int, *args: Any, **kwargs: Any) -> Any:
-        layer = self._cache.layers[index]
-        if self.heads or layer.length != self._past or keys.dim() != 4:
-            raise NotImplementedError(f"{self._path!r} does not write one cache layer, once")
-        self.index, self.dtype = index, keys.dtype
-        self.heads = tuple((states.shape[1], states.shape[3]) for states in (keys, values))
-        keys, values = keys.clone(), values.clone()  # so that the record shows what is stored
-        paused, self._recorder.paused = self._recorder.paused, True
-        stored = layer.update(keys, values)
-        self._recorder.adopt(*stored)
-        self._recorder.paused = paused
-        return stored
-
-
-class _OnlyUpdate(NamedTuple):
-    """A block that wants more of a cache than this fails here, before anything is compiled."""
-
-    update: Any
-
-
-def _probe(model: Any, sizes: dict[str, int], record: bool) -> dict[str, _Probe]:
-    batch, count, length = sizes["B"], sizes["T"], sizes["L"]
-    cache = transformers.DynamicCache(config=model.config.get_text_config(decoder=True))
-    if model.config.is_encoder_decoder or not can_grow(cache):
-        raise NotImplementedError("it keeps more than its own keys and values between tokens")
-    for index in range(len(cache.layers)):
-        growing_layer(cache, index, None).length = length - count
-    seen: dict[str, _Probe] = {}
-    probes = {p: _Probe(block, p, seen, length - count, record) for p, block in candidates(model)}
-    twin = with_children(model, probes)
-    mask = torch.ones(batch, length, dtype=torch.long)
-    mask[0, 0] = 0  # without padding, there might be no mask
-    ids = torch.ones(batch, count, dtype=torch.long)
-    twin(**upstream.step_inputs(twin, ids, mask, cache), return_dict=True)
-    return seen
-
-
-def _call_of(a: _Probe, b: _Probe, cache_dtype: torch.dtype | None) -> Call:
-    leaves: list[Any] = []
-    for x, y in zip(a.leaves, b.leaves, strict=True):
-        if isinstance(x, Tensor):
-            leaves.append(_slot(x, y, is_mask=x.dtype == torch.bool and x is a.mask))
-        elif is_cache(x):
-            leaves.append(CACHE)
-        elif isinstance(x, int | float | str | None) and x == y:
-            leaves.append(x)
+    for number, (description, (call, blocks)) in enumerate(commonest):
+        try:
+            if number >= room:
+                raise NotImplementedError("too few other blocks are like it")
+            first = next(iter(blocks.values()))
+            package = packages.load_package(description, partial(build, call, first))
+        except Exception as error:  # any model's code runs here, and a compiler
+            plan.left |= dict.fromkeys(blocks, first_line(error))
         else:
-            raise NotImplementedError(f"its blocks take a {type(x).__name__} that may change")
-    results, structure = pytree.tree_flatten(a.result)
-    hidden = _slot(a.hidden, b.hidden)
-    if hidden.axes[:2] != ((1, "B"), (1, "T")) or any(
-        leaf is not None and not isinstance(leaf, Tensor) for leaf in results
-    ):
-        raise NotImplementedError("its blocks do not map [batch, tokens, ...] to tensors")
-    return Call(
-        hidden,
-        tuple(leaves),
-        a.structure,
-        tuple(leaf is not None for leaf in results),
-        None if isinstance(a.result, Tensor) else structure,
-        a.heads,
-        cache_dtype or a.dtype,
-    )
+            plan.blocks |= {
+                path: Planned(call, package, seen.places) for path, seen in blocks.items()
+            }
 
 
-def _slot(x: Tensor, y: Tensor, is_mask: bool = False) -> Slot:
-    axes: list[tuple[int, str | None]] = []
-    for m, n in zip(x.shape, y.shape, strict=True):
-        names = [name for name in "BTL" if m * _PROBES[1][name] == n * _PROBES[0][name]]
-        if m != n and not names:
-            raise NotImplementedError(f"its blocks take a tensor of shape {list(x.shape)}")
-        axes.append((m, None) if m == n else (m // _PROBES[0][names[0]], names[0]))
-    return Slot(tuple(axes), x.dtype, is_mask)
+def _check(model: Any, encoded: Any, plan: Plan, expected: dict[Any, Any]) -> None:
+    """Run the probes again on the packages. Each block goes on from what its own code gave."""
+    misses: Counter[str] = Counter()
+
+    def compare(script: Any, path: str, forward: int, block: nn.Module, *call: Any) -> Any:
+        args, kwargs = call
+        hidden = (*args, *kwargs.values())[0].clone()
+        result = Compiled(block, plan.blocks[path], Shared())(args, kwargs)
+        if result is NotImplemented:
+            return upstream.call_plainly(block, *args, **kwargs)
+        (seen,) = expected[script][path, forward]
+        axis = plan.blocks[path].call.leaves[0].axes.index(BATCH)
+        rows = (*[slice(None)] * axis, slice(script.padded, None))  # padding's are arbitrary
+        if not _is_near(probe.copies_in(result), seen.outputs, hidden, rows):
+            if script is UNPADDED and forward == PROMPT:
+                plan.blocks[path].takes_prompts = False
+            else:
+                misses[path] += 1
+        first = result[0] if isinstance(result, tuple | list) else result
+        first.copy_(seen.outputs[0])
+        return result
+
+    for script in expected:
+        probe.run(model, list(plan.blocks), encoded, script, partial(compare, script))
+    for path, count in misses.items():
+        if count > 1:  # once may be a token that rounding has sent to another expert
+            del plan.blocks[path]
+            plan.left[path] = "its compiled code gives other results"
+
+
+def _is_near(ours: list[Tensor], theirs: list[Tensor], hidden: Tensor, rows: Any) -> bool:
+    for number, (a, b) in enumerate(zip(ours, theirs, strict=True)):
+        if a.shape != b.shape:
+            return False
+        if not b.is_floating_point():
+            continue
+        is_hidden = not number and b.shape == hidden.shape
+        a, b = (t[rows if is_hidden else slice(None)].double().nan_to_num() for t in (a, b))
+        change = b - hidden[rows] if is_hidden else b
+        noise = 4 * torch.finfo(theirs[number].dtype).eps * b.norm()
+        if (a - b).norm() > _TOLERANCE * change.norm() + noise:
+            return False
+    return True

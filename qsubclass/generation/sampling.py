@@ -13,6 +13,8 @@ from torch.overrides import TorchFunctionMode
 from qsubclass.affine import FLOAT_DTYPES
 from qsubclass.calibration.state import Sandbox, eagerly
 from qsubclass.diagnostics import progress
+from qsubclass.generation.cache import grow
+from qsubclass.generation.calls import is_cache
 from qsubclass.kernels import cpu, dense
 from qsubclass.kernels.cpu.attention import decode_attention
 from qsubclass.methods.rounding import RoundingConfig
@@ -114,12 +116,11 @@ def _quantiles(logits: Tensor, levels: Tensor) -> Tensor:
 @contextmanager
 def _cache_in_place(model: nn.Module) -> Iterator[None]:
     """Make the cache that `generate` picks write in place, and not copy itself at every token."""
-    from qsubclass.generation.cache import can_grow, growing_layer
 
     def swap(module: nn.Module, args: Any, options: dict[str, Any]) -> None:
-        for cache in filter(can_grow, options.values()):
-            for index in range(len(cache.layers)):
-                growing_layer(cache, index, None)
+        for cache in filter(is_cache, options.values()):
+            for layer in getattr(cache, "layers", ()):
+                grow(layer, None)
 
     with ExitStack() as hooks:
         for module in model.modules():

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 from transformers.cache_utils import Cache, StaticLayer
 
-from qsubclass.generation.block import StandIn, is_cache
-from qsubclass.generation.cache import can_grow
-from qsubclass.generation.plan import candidates, with_children
+from qsubclass.generation import upstream
+from qsubclass.generation.blocks import candidates, twin_of
+from qsubclass.generation.calls import is_cache
+from qsubclass.generation.loop import cache_in
 
 
 class StaticStep:
@@ -26,7 +27,7 @@ class StaticStep:
         from qsubclass.compiler.backend import backend  # which imports Inductor
 
         name, cache = cache_in(inputs)
-        if not can_grow(cache) or not all(layer.get_seq_length() for layer in cache.layers):
+        if not all(upstream.has_only_keys(one) and one.get_seq_length() for one in cache.layers):
             raise NotImplementedError("its cache holds something else than each block's keys")
         self.batch, self.capacity, device = len(cache.layers[0].keys), capacity, model.device
         self.tokens = torch.zeros(self.batch, 1, dtype=torch.long, device=device)
@@ -41,11 +42,20 @@ class StaticStep:
             "attention_mask": self.mask,
         }
         compiled = torch.compile(_call, backend=backend)
-        blocks = {path: _Block(block, compiled) for path, block in candidates(model)}
-        self._twin = with_children(model, blocks)
+        self._twin = twin_of(model)
+        for path, block in candidates(self._twin):
+            vars(block)[upstream.DETOUR] = _Block(twin_of(model.get_submodule(path)), compiled)
+        # A model may leave a window that all its layers have to the cache, and not mask it.
+        windows = set(map(upstream.window_of, cache.layers))
+        self._window = windows.pop() if len(windows) == 1 else None
+        self._places = torch.arange(capacity, device=device)
 
     def __call__(self) -> Tensor:
-        return self._twin(**self._inputs, return_dict=True).logits
+        inputs = self._inputs
+        if self._window:
+            inside = self._places > self.length - self._window
+            inputs = inputs | {"attention_mask": self.mask * inside}
+        return self._twin(**inputs, return_dict=True).logits
 
     def load(self, inputs: dict[str, Any]) -> None:
         """Go on from the last forward, which had these inputs."""
@@ -74,10 +84,6 @@ class StaticStep:
             cache.update(*new, index)
 
 
-def cache_in(inputs: dict[str, Any]) -> tuple[str, Any]:
-    return next(item for item in inputs.items() if is_cache(item[1]))
-
-
 class _Layer(StaticLayer):
     """[B, H, capacity, D] buffers. A sliding window's keep every position, and the mask chooses."""
 
@@ -98,7 +104,7 @@ class _Layer(StaticLayer):
         return self.length
 
 
-class _Block(StandIn):
+class _Block:
     """Its first call runs uncompiled, to see which layer of the cache is the block's own."""
 
     def __init__(self, block: nn.Module, compiled: Any) -> None:

@@ -30,11 +30,43 @@ class PartialTopP(TopPLogitsWarper):
         return super().__call__(input_ids, scores)
 
 
-def draw(scores: Tensor) -> Tensor:
-    """One token [B, 1] a row. `multinomial` draws a random number for every column that it gets."""
-    if (tokens := _survivors(scores)) is None:
-        return torch.multinomial(scores.softmax(-1), 1)
-    return tokens[torch.multinomial(scores[:, tokens].softmax(-1), 1)]
+class Chooser:
+    """Picks the tokens [B, 1] that transformers would, from the same random numbers.
+
+    `multinomial` takes the largest probability / noise. A draft that is shown the noise of the
+    coming tokens can therefore guess even sampled ones.
+    """
+
+    def __init__(self, samples: bool) -> None:
+        self._samples = samples
+        self._noise: list[Tensor] = []
+
+    def __call__(self, scores: Tensor) -> Tensor:
+        if self._samples and not scores.is_cpu:
+            return torch.multinomial(scores.softmax(-1), 1)
+        tokens = self.preview(scores, 0)
+        del self._noise[:1]
+        return tokens
+
+    def preview(self, scores: Tensor, ahead: int) -> Tensor:
+        """What these scores would give, so many tokens from now."""
+        if not self._samples:
+            return _largest(scores)
+        while len(self._noise) <= ahead:
+            self._noise.append(torch.empty_like(scores).exponential_())
+        noise, tokens = self._noise[ahead], _survivors(scores)
+        odds = (scores if tokens is None else scores[:, tokens]).softmax(-1)
+        if odds.sum().isnan():
+            return torch.multinomial(odds, 1)  # which raises
+        return (
+            _largest(odds / noise) if tokens is None else tokens[_largest(odds / noise[:, tokens])]
+        )
+
+
+def _largest(scores: Tensor) -> Tensor:
+    if scores.is_cpu:  # NumPy's is faster
+        return torch.from_numpy(scores.float().numpy().argmax(-1, keepdims=True))
+    return scores.argmax(-1, keepdim=True)
 
 
 def _survivors(scores: Tensor) -> Tensor | None:
@@ -46,8 +78,10 @@ def _survivors(scores: Tensor) -> Tensor | None:
 
 
 def quickened(processors: list) -> list:
-    """The same list, with transformers' top-p warper replaced."""
-    for index, one in enumerate(processors):
-        if type(one) is TopPLogitsWarper:
-            processors[index] = PartialTopP(one.top_p, one.filter_value, one.min_tokens_to_keep)
-    return processors
+    """With transformers' top-p warper replaced."""
+    return [
+        PartialTopP(one.top_p, one.filter_value, one.min_tokens_to_keep)
+        if type(one) is TopPLogitsWarper
+        else one
+        for one in processors
+    ]

@@ -10,6 +10,7 @@ from reference import byte_tokenizer, tiny_llama
 import qsubclass
 from qsubclass.cli import main
 from qsubclass.generation import packages
+from qsubclass.generation.chat import Decoding, complete
 
 pytestmark = pytest.mark.compiles
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
@@ -33,8 +34,8 @@ def both_ways(model, capsys, monkeypatch):
     runs, usual = [], packages._open
 
     def counting(file):
-        runner = usual(file)
-        return lambda inputs: runs.append(file) or runner(inputs)
+        package = usual(file)
+        return package._replace(run=lambda inputs: runs.append(file) or package.run(inputs))
 
     monkeypatch.setattr(packages, "_open", counting)
     monkeypatch.setattr(packages, "_loaded", {})
@@ -82,3 +83,23 @@ def test_chat(both_ways):
     assert list(map(said, compiled["turns"])) == list(map(said, plain["turns"]))
     first, second, third = compiled["turns"]
     assert len({first["text"], second["text"], third["text"]}) == 3
+    assert second["reused_tokens"] == plain["turns"][1]["reused_tokens"] >= first["prompt_tokens"]
+
+
+def test_a_draft(both_ways, model):
+    compiled, plain = both_ways("generate", "The fox", "--draft", str(model))
+    assert said(compiled) == said(plain)
+
+
+def test_finished_turns_outlive_an_error(model, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("one\ntwo\n" + "x" * 3000))
+    assert main(["chat", str(model), "--no-compile", "--json", "--max-new-tokens", "2"]) == 1
+    out, error = capsys.readouterr()
+    assert len(json.loads(out)["turns"]) == 2 and "context is full" in error
+
+
+def test_nan_is_an_error(model):
+    broken = qsubclass.from_pretrained(model)
+    broken.model.norm.weight.data[0] = torch.nan
+    with pytest.raises(FloatingPointError, match="NaN"):
+        complete(broken, byte_tokenizer(), [1, 2], Decoding(max_new_tokens=3))

@@ -66,9 +66,9 @@ def test_a_symbolic_trace_knows_the_sizes_that_it_holds_for():
         assert torch.compiler.is_compiling()
         return [x.sum(0) * x.shape[0] if x.shape[0] < 10 else x]
 
-    graph, (fake,), holds = upstream.trace_symbolically(function, ROWS, {"rows": 3})
+    graph, (fake,), guards = upstream.trace_symbolically(function, ROWS, {"rows": 3})
     assert isinstance(fake.shape[0], torch.SymInt) and fake.shape[1] == 4
-    assert holds({"rows": 9}) and not holds({"rows": 10})
+    assert [all(packages.holds(g, {"rows": n}) for g in guards) for n in (9, 10)] == [True, False]
     assert graph(torch.ones(7, 4))[0].tolist() == [49] * 4
     assert not torch.compiler.is_compiling()
 
@@ -76,9 +76,16 @@ def test_a_symbolic_trace_knows_the_sizes_that_it_holds_for():
 @pytest.mark.slow
 def test_a_package_runs_at_another_size(tmp_path):
     graph, fakes, _ = upstream.trace_symbolically(lambda x: [2 * x + 1], ROWS, {"rows": 3})
-    upstream.compile_ahead(graph, fakes, {}, file := tmp_path / "package.pt2")
+    upstream.compile_ahead(
+        graph,
+        fakes,
+        {"aot_inductor.metadata": {packages.CONDITION: "a > 1"}},
+        file := tmp_path / "package.pt2",
+    )
     x = torch.randn(7, 4)
-    torch.testing.assert_close(packages._open(file)([x]), [2 * x + 1])
+    run, condition = packages._open(file)
+    torch.testing.assert_close(run([x]), [2 * x + 1])
+    assert condition == "a > 1"
 
 
 def test_a_direct_call_is_declared_as_inductor_takes_it():

@@ -19,7 +19,7 @@ from families import DECODER, padded, sentences
 import qsubclass
 from qsubclass import FallbackWarning, compile_, gptq_intx, int4_weight_only, quantize_
 from qsubclass.generation import ahead, packages
-from qsubclass.generation.warpers import PartialTopP, draw
+from qsubclass.generation.warpers import Chooser, PartialTopP
 
 pytestmark = [
     pytest.mark.compiles,
@@ -77,6 +77,18 @@ def qwen3():
     return hf.Qwen3ForCausalLM(hf.Qwen3Config(**DECODER, **LIVELY, head_dim=16)).eval()
 
 
+def lfm2():
+    return hf.Lfm2ForCausalLM(hf.Lfm2Config(**DECODER, **LIVELY, full_attn_idxs=[1])).eval()
+
+
+def qwen3_5():
+    sizes = {f"linear_{side}_head_dim": 8 for side in ("key", "value")} | {"head_dim": 16}
+    heads = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    kinds = ["linear_attention", "full_attention"]
+    config = hf.Qwen3_5TextConfig(**DECODER, **LIVELY, **sizes, **heads, layer_types=kinds)
+    return hf.Qwen3_5ForCausalLM(config).eval()
+
+
 def gemma():
     kinds = ["sliding_attention", "full_attention"]
     config = hf.Gemma3TextConfig(
@@ -98,11 +110,15 @@ def test_architectures(family):
     )
 
 
-def test_the_blocks_run_without_python(monkeypatch):
-    model = llama()
+def test_the_blocks_run_without_python():
+    model, names = llama(), []
     expected = assert_as_uncompiled(model, inputs := padded(sentences(5)))
-    monkeypatch.setattr(type(model.model.layers[0].mlp), "forward", None)
-    assert torch.equal(generate(model, inputs, True).sequences, expected.sequences)
+    sys.setprofile(lambda frame, *_: names.append(frame.f_code.co_name))
+    try:
+        assert torch.equal(generate(model, inputs, True).sequences, expected.sequences)
+    finally:
+        sys.setprofile(None)
+    assert "create_causal_mask" in names and "rotate_half" not in names
 
 
 def test_sampling_processors_criteria_and_streamers():
@@ -124,7 +140,8 @@ def test_sampling_processors_criteria_and_streamers():
         model, inputs, True, streamer=streamer, stopping_criteria=stop, logits_processor=only_7
     )
     assert streamer.tokens == [*inputs["input_ids"][0].tolist(), 7, 7, 7, 7, "end"]
-    assert_as_uncompiled(model, cache_implementation="static")
+    static = model.generate(**inputs, max_new_tokens=9, cache_implementation="static")
+    assert torch.equal(static, generate(model, inputs, False, 9, min_new_tokens=0).sequences)
 
 
 @pytest.mark.parametrize("spread, top_p", [(6, 0.9), (3, 0.8), (0.1, 0.9), (6, 0.0)])
@@ -135,14 +152,20 @@ def test_top_p_keeps_what_transformers_keeps(spread, top_p):
     assert torch.equal(PartialTopP(top_p)(None, scores), hf.TopPLogitsWarper(top_p)(None, scores))
 
 
-def test_draws_from_a_few_survivors_have_their_probabilities():
-    scores = torch.full((2000, 5000), -torch.inf)
-    scores[:, [7, 4000]] = torch.tensor([0.2, 0.8]).log()
-    tokens, counts = draw(scores).unique(return_counts=True)
-    assert tokens.tolist() == [7, 4000] and abs(counts[0] - 400) < 60
+@pytest.mark.parametrize("top_k", [3, 5000])
+def test_draws_are_multinomials(top_k):
+    scores = hf.TopKLogitsWarper(top_k)(None, torch.randn(4, 5000))
+    torch.manual_seed(1)
+    expected = [torch.multinomial(scores.softmax(-1), 1) for _ in range(20)]
+    torch.manual_seed(1)
+    choose = Chooser(samples=True)
+    assert torch.equal(choose.preview(scores, 2), expected[2])
+    assert all(torch.equal(choose(scores), tokens) for tokens in expected)
 
 
-@pytest.mark.parametrize("family", [lambda: families.llama(**LIVELY), gemma])
+@pytest.mark.parametrize(
+    "family", [lambda: families.llama(**LIVELY), pytest.param(gemma, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("turns", [(True, True), (False, True), (True, False)])
 def test_a_cache_is_kept_across_turns(family, turns):
     model, (first, second) = quantized(family()), sentences(9, 4)
@@ -192,7 +215,8 @@ def test_a_cast_and_a_16_bit_cache():
     compile_(model, cache_dtype=torch.float16)
     ours = generate(model, inputs, True, new=2)
     torch.testing.assert_close(ours.logits, expected.logits, atol=0.02, rtol=0)
-    assert cache_of(ours).layers[0].keys.dtype == torch.float16
+    keys = cache_of(ours).layers[0].keys
+    assert keys.dtype == torch.float32 and torch.equal(keys, keys.half().float())
     ours = generate(model.bfloat16(), inputs, True, new=1)
     torch.testing.assert_close(ours.logits[0], expected.logits[0], atol=0.2, rtol=0)
 
@@ -232,32 +256,24 @@ def test_the_model_is_otherwise_as_it_was(tmp_path):
         assert torch.equal(generate(twin, inputs, True).sequences, expected)
 
 
-@pytest.mark.parametrize("options", [{"num_beams": 2}, {"output_hidden_states": True}, {}])
-def test_what_needs_python_runs_uncompiled_with_one_warning(options):
-    model, inputs = llama(), padded(sentences(6))
-    if not options:
-        model.model.layers[1].mlp.register_forward_hook(lambda module, args, y: -y)
-    with pytest.warns(FallbackWarning, match="runs uncompiled") as caught:
-        results = [model.generate(**inputs, max_new_tokens=5, **options) for _ in range(2)]
-    assert [warning.category for warning in caught].count(FallbackWarning) == 1
-    assert torch.equal(
-        results[1], type(model).generate(model, **inputs, max_new_tokens=5, **options)
-    )
+@pytest.mark.slow
+@pytest.mark.parametrize("family", [families.t5, lfm2, qwen3_5])
+def test_each_kind_of_state(family):
+    model = quantized(family())
+    for lengths in [(9,), (3, 11, 7)]:
+        assert_as_uncompiled(model, padded(sentences(*lengths), "left"), new=14)
+    assert_as_uncompiled(model, num_beams=3)
 
 
 @pytest.mark.slow
-def test_a_model_without_such_blocks_is_compiled_whole(monkeypatch):
-    model, inputs, graphs = quantized(families.t5()), padded(sentences(6)), []
-    real = torch.compile
-
-    def backend(graph, _):  # Inductor would take a minute
-        graphs.append(graph)
-        return graph
-
-    monkeypatch.setattr(torch, "compile", lambda function, **_: real(function, backend=backend))
-    with pytest.warns(FallbackWarning, match="compiled whole"):
-        ours = model.generate(**inputs, max_new_tokens=3, min_new_tokens=3)
-    assert graphs and torch.equal(ours, generate(model, inputs, False, new=3).sequences)
+def test_an_int8_cache():
+    model, inputs = quantized(qwen3()), padded(sentences(30, 140), "left")
+    expected = generate(model, inputs, False, new=3)
+    compile_(model, cache_dtype=torch.int8)
+    forced = lambda row, ids: [int(expected.sequences[row, len(ids)])]  # noqa: E731
+    ours = generate(model, inputs, True, new=3, prefix_allowed_tokens_fn=forced)
+    error = (torch.stack(ours.logits) - torch.stack(expected.logits)).norm()
+    assert 1e-4 < error / torch.stack(expected.logits).norm() < 0.03
 
 
 @pytest.mark.slow
@@ -290,5 +306,5 @@ def test_other_modules_and_bad_arguments():
     torch.testing.assert_close(layer(x), expected)
     with pytest.raises(TypeError, match="for generative models"):
         compile_(layer, cache_dtype=torch.float16)
-    with pytest.raises(TypeError, match=r"cache_dtype must be .* not torch\.int8"):
-        compile_(families.llama(), cache_dtype=torch.int8)
+    with pytest.raises(TypeError, match=r"cache_dtype must be .* not torch\.int16"):
+        compile_(families.llama(), cache_dtype=torch.int16)

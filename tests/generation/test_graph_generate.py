@@ -24,7 +24,7 @@ from qsubclass import (
     quantize_,
 )
 from qsubclass.generation import generate as entry
-from qsubclass.generation import graphs
+from qsubclass.generation import graphs, static
 
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 LIVELY = {"initializer_range": 0.2}
@@ -145,6 +145,18 @@ def test_left_padded_batches_outgrow_the_cache(gpu, family):
     assert len(gpu.captures) == 3
 
 
+def test_a_window_that_only_the_cache_knows(gpu):
+    assert_as_uncompiled(llama(gpu, sliding_window=4), padded(sentences(3)), new=8)
+    assert gpu.captures
+
+
+def test_a_step_that_differs_from_the_models_own_is_retired(gpu, monkeypatch):
+    monkeypatch.setattr(
+        static._Layer, "update", lambda layer, *_, **__: (layer.keys, -layer.values)
+    )
+    assert_as_uncompiled(llama(gpu), warning="gives other results")
+
+
 def test_a_quantized_table_is_captured_too(gpu):
     model = families.llama(**LIVELY).to(gpu.device)
     config = int4_weight_only(32, layout=MarlinLayout() if gpu.device == "cuda" else None)
@@ -223,7 +235,7 @@ def test_alike_blocks_share_one_compilation(gpu, monkeypatch):
 def test_what_has_no_graph_warns_once(gpu, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     model = llama(gpu)
-    assert_as_uncompiled(model, warning="prompt_lookup_num_tokens", prompt_lookup_num_tokens=2)
+    assert_as_uncompiled(model, warning="assisted generation", prompt_lookup_num_tokens=2)
     embeddings = torch.randn(1, 4, 32)
     assert_as_uncompiled(model, {"inputs_embeds": embeddings}, warning="other than tokens")
     model.lm_head.register_forward_hook(lambda *_: None)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from qsubclass.kernels import cpu
 from qsubclass.kernels.cpu import attention
-from qsubclass.kernels.cpu.attention import decode_attention
+from qsubclass.kernels.cpu.attention import decode_attention, narrow_rows, widen_rows
 
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
 
@@ -141,3 +141,22 @@ def test_bad_arguments_are_refused():
     for arguments in wrong:
         with pytest.raises(RuntimeError, match=r"^qsubclass::decode_attention: .* must"):
             decode_attention(*arguments, 1.0)
+
+
+@pytest.mark.parametrize("size", [4, 16, 64, 80, 200, 256])
+@pytest.mark.parametrize(("group", "queries"), [(1, 1), (4, 1), (2, 9)])
+def test_an_int8_cache(size, group, queries):
+    q, (k, v) = torch.randn(2, 2 * group, queries, size), torch.randn(2, 2, 2, 301, size)
+    v[:, :, 5] = 0
+    mask, narrow = torch.rand(2, 1, queries, 301) > 0.2, [narrow_rows(t) for t in (k, v)]
+    wide = [widen_rows(t, torch.float64) for t in narrow]
+    assert ((wide[0] - k).abs() <= k.abs().amax(-1, keepdim=True) / 245).all()
+    mask[..., 7] = False
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        q.double(), *wide, mask, enable_gqa=True
+    )
+    for rows in narrow:
+        rows[:, :, 7] = narrow_rows(torch.full((size,), torch.nan))
+    assert widen_rows(narrow[0], torch.float32)[:, :, 7].isnan().all()
+    actual = decode_attention(q, *narrow, mask, size**-0.5)
+    torch.testing.assert_close(actual, expected.float(), rtol=1e-4, atol=1e-5)

@@ -5,6 +5,8 @@ Each is float32, bfloat16 or float16, and is read where it lies if its last stri
 [B or 1, H or 1, T or 1, S], is additive or bool (True attends). The result is contiguous
 [B, H, T, Dv] in q's dtype, and zero for a query that may see nothing. Masked spans (False or -inf)
 are skipped, so a static cache costs only what it holds, and may hold anything elsewhere.
+
+k and v may also be int8, as `narrow_rows` makes them.
 """
 
 import torch
@@ -14,19 +16,37 @@ from torch import Tensor
 from qsubclass.kernels import cpu
 from qsubclass.kernels.schemas import define, library
 
+SCALE_BYTES = 2
+
+
+def narrow_rows(x: Tensor) -> Tensor:
+    """[..., D] as int8 [..., D + 2]: each row's codes, then m and e of its scale (64 + m) · 2^e."""
+    least = (x.float().abs().amax(-1, keepdim=True) / 127).clamp(min=1e-30)
+    exponent = (least.log2().floor() - 6).nan_to_num(127, 127)  # an infinite scale gives NaN
+    mantissa = (least / exponent.exp2()).ceil().nan_to_num(64, 64)
+    codes = (x / (mantissa * exponent.exp2())).round().nan_to_num(0)
+    return torch.cat([codes, mantissa - 64, exponent], -1).to(torch.int8)
+
+
+def _widen_rows(rows: Tensor, dtype: torch.dtype) -> Tensor:
+    codes, mantissa, exponent = rows.float().split([rows.shape[-1] - SCALE_BYTES, 1, 1], -1)
+    return (codes * ((mantissa + 64) * exponent.exp2())).to(dtype).contiguous()
+
 
 def _first_call(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Tensor:
     if all(t is None or t.is_cpu for t in (q, k, v, mask)) and cpu.load():
         return decode_attention(q, k, v, mask, scale)  # the C++ kernel has taken over
     if mask is not None and mask.is_floating_point():
         mask = mask.float()
-    wide = q.float(), k.float(), v.float()
-    result = F.scaled_dot_product_attention(*wide, mask, scale=scale, enable_gqa=True)
+    wide = [widen_rows(t, torch.float32) if t.dtype == torch.int8 else t.float() for t in (q, k, v)]
+    result = F.scaled_dot_product_attention(
+        wide[0], wide[1], wide[2], mask, scale=scale, enable_gqa=True
+    )
     return result.to(q.dtype).contiguous()
 
 
 def _fake(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Tensor:
-    return q.new_empty((*q.shape[:-1], v.shape[-1]))
+    return q.new_empty((*q.shape[:-1], v.shape[-1] - SCALE_BYTES * (v.dtype == torch.int8)))
 
 
 decode_attention = define(
@@ -36,3 +56,7 @@ decode_attention = define(
 library.impl("decode_attention", _first_call, "CompositeExplicitAutograd")
 torch.library.register_fake(decode_attention, _fake, lib=library)
 library.impl("decode_attention", torch.library.fallthrough_kernel, "Autograd")  # inference only
+
+# An op, so that a pass can find it before `decode_attention`, and leave it out.
+widen_rows = define("widen_rows", "(Tensor rows, ScalarType dtype) -> Tensor")
+library.impl("widen_rows", _widen_rows, "CompositeExplicitAutograd")

@@ -26,7 +26,6 @@ ARITHMETIC = ("linear", "attention", "dense", "lookup", "rounding")  # these kno
 # No -ffast-math: the kernels rely on NaN and on exact rounding.
 FLAGS = ("-std=c++17", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-ffp-contract=fast")
 
-_TORCH = Path(torch.__file__).parent
 _DEFINITIONS = """#define TORCH_TARGET_VERSION 0x020b000000000000
 #include <torch/csrc/stable/library.h>
 STABLE_TORCH_LIBRARY_FRAGMENT(qsubclass, library) {
@@ -110,9 +109,11 @@ def _key(compiler: list[str], path: CpuPath, definitions: str = "") -> str:
 
 
 def _build(compiler: list[str], path: CpuPath, library: Path, definitions: str = "") -> None:
+    from torch.utils import cpp_extension  # which takes a while, and knows where conda puts torch
+
     with tempfile.TemporaryDirectory(prefix="build-", dir=library.parent) as folder:
         features = f'-DQS_FEATURES="{" ".join(sorted(path.features))}"'
-        torch_flags = "-isystem", str(_TORCH / "include"), features
+        torch_flags = [*(f"-isystem{path}" for path in cpp_extension.include_paths()), features]
         # Of an inline function that several units hold, the linker keeps the first copy. That must
         # be the binding's, which runs on any processor.
         units: dict[Path, Sequence[str]] = {SOURCES / "binding.cpp": torch_flags}
@@ -127,7 +128,11 @@ def _build(compiler: list[str], path: CpuPath, library: Path, definitions: str =
         ]
         with ThreadPoolExecutor() as pool:
             list(pool.map(_run, commands))
-        links = [f"-L{_TORCH / 'lib'}", f"-Wl,-rpath,{_TORCH / 'lib'}", "-ltorch_cpu"]
+        folders = cpp_extension.library_paths()
+        links = [
+            *(f"{flag}{one}" for one in folders for flag in ("-L", "-Wl,-rpath,")),
+            "-ltorch_cpu",
+        ]
         _run([*compiler, "-shared", *objects, *links, "-o", str(library)])
 
 

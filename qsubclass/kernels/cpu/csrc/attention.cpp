@@ -4,6 +4,7 @@
 // keys and values are read once for a chunk of rows. Positions are cut into fixed spans. Each span
 // gives a row a Partial, the softmax within that span, and a row's partials are merged in order.
 // A query's result therefore has the same bits whatever other queries and threads there are.
+// The exception is an int8 cache, which a few rows multiply where it lies.
 #include <cmath>
 
 #include "kernels.h"
@@ -14,6 +15,7 @@ namespace qsubclass {
 namespace {
 
 constexpr int kSpan = 128, kChunk = 16 * kFloatRows, kColumns = kTileVectors * kLanes;
+constexpr int kDirectRows = 4;
 constexpr int64_t kTasksPerThread = 8, kValuesPerThread = 1 << 13, kPartialBytes = 8 << 20;
 
 thread_local Scratch partial_scratch, task_scratch;
@@ -101,11 +103,54 @@ struct Rows {
   const char* base;
   int64_t stride, size;  // bytes from one to the next, and elements in each
   Dtype dtype;
+  bool scaled = false;
+
+  int64_t bytes() const { return scaled ? size + kScaleBytes : size * size_of(dtype); }
+
+  QS_INLINE float scale(int row) const {
+    const auto* pair = reinterpret_cast<const int8_t*>(base + row * stride + size);
+    const uint32_t power = uint32_t(pair[1] + 127) << 23;
+    return (64 + pair[0]) * load<float>(&power);
+  }
+
+  // scores[i] = query . row i, for int8 rows before `end`.
+  void dots(const float* query, int end, float* scores, Prefetcher ahead) const {
+    for (int first = 0; first < end; first += kLanes) {
+      Floats sums[kLanes] = {}, scales;
+      const char* rows[kLanes];
+      QS_UNROLLED (int j = 0; j < kLanes; ++j) {
+        const int row = std::min(first + j, end - 1);
+        rows[j] = base + row * stride, scales[j] = scale(row);
+        ahead.advance(), ahead.advance();
+      }
+      for (int64_t d = 0; d < size; d += kLanes) {
+        const Floats q = load<Floats>(query + d);
+        QS_UNROLLED (int j = 0; j < kLanes; ++j) sums[j] += q * to_floats(load_int8(rows[j] + d));
+      }
+      transpose(sums);
+      QS_UNROLLED (int j = 1; j < kLanes; ++j) sums[0] += sums[j];
+      store(scores + first, sums[0] * scales);
+    }
+  }
+
+  // to[d : d + Vectors * kLanes] = the sum of weights[i] * int8 row i. A weight of 0 skips its row.
+  template <int Vectors>
+  void mix(const float* weights, int end, int64_t d, float* to, Prefetcher& ahead) const {
+    Floats sums[Vectors] = {};
+    for (int i = 0; i < end; ++i) {
+      ahead.advance(), ahead.advance();
+      if (weights[i] == 0) continue;
+      const float weight = weights[i] * scale(i);
+      QS_UNROLLED (int v = 0; v < Vectors; ++v)
+        sums[v] += weight * to_floats(load_int8(base + i * stride + d + v * kLanes));
+    }
+    QS_UNROLLED (int v = 0; v < Vectors; ++v) store(to + d + v * kLanes, sums[v]);
+  }
 
   // Walks `count` rows in `calls` calls. Rows with gaps are left to the hardware.
   Prefetcher prefetcher(int64_t count, int64_t calls) const {
-    const int64_t bytes = stride == size * size_of(dtype) ? count * stride : 0;
-    return {base, 0, ceil_div(bytes, std::max<int64_t>(calls, 1))};
+    const int64_t total = stride == bytes() ? count * stride : 0;
+    return {base, 0, ceil_div(total, std::max<int64_t>(calls, 1))};
   }
 
   // to[size, kColumns] = the rows from `first` on, transposed; those from `end` on are arbitrary.
@@ -113,7 +158,7 @@ struct Rows {
     Prefetcher ahead = shared_ahead;
     for (int column = 0; column < kColumns; column += kLanes) {
       int64_t d = 0;
-      if (first + column + kLanes <= end)
+      if (first + column + kLanes <= end && !scaled)
         with_dtype(dtype, [&](auto type) __attribute__((always_inline)) {
           const int64_t step = stride, whole = size / kLanes * kLanes;
           for (const char* from = base + (first + column) * step; d < whole; d += kLanes) {
@@ -139,6 +184,12 @@ struct Rows {
   }
 
   QS_INLINE Floats read(int row, int64_t d) const {
+    if (scaled && d < size) {
+      char codes[kLanes] = {};
+      const char* from = base + row * stride + d;
+      if (d + kLanes > size) from = static_cast<char*>(std::memcpy(codes, from, size - d));
+      return to_floats(load_int8(from)) * scale(row);
+    }
     return d < size ? load_some(base + row * stride + d * size_of(dtype), dtype, size - d)
                     : Floats{};
   }
@@ -204,7 +255,7 @@ class Attending {
   static const char* at(const Strided& array, int64_t batch, int64_t head, int64_t position) {
     const int64_t offset =
         batch * array.strides[0] + head * array.strides[1] + position * array.strides[2];
-    const int64_t size = array.boolean ? 1 : size_of(array.dtype);
+    const int64_t size = array.boolean || array.scaled ? 1 : size_of(array.dtype);
     return static_cast<const char*>(array.data) + offset * size;
   }
 
@@ -306,7 +357,8 @@ class Attending {
 
   Rows span_of(const Strided& array, int64_t size, int64_t head, int64_t begin) const {
     return {at(array, head / a_.key_heads, head % a_.key_heads, begin),
-            array.strides[2] * size_of(array.dtype), size, array.dtype};
+            array.strides[2] * (array.scaled ? 1 : size_of(array.dtype)), size, array.dtype,
+            array.scaled};
   }
 
   // Walks the keys that this thread will most likely read next.
@@ -329,7 +381,9 @@ class Attending {
     const char* panel = reinterpret_cast<const char*>(chunk.panel);
 
     for (int i = 0; i < end && keys.base != chunk.fetched; ++i)
-      prefetch_range(keys.base + i * keys.stride, keys.size * size_of(keys.dtype));
+      prefetch_range(keys.base + i * keys.stride, keys.bytes());
+    if (keys.scaled && values.scaled && rows <= kDirectRows && (keys.size | values.size) % kLanes == 0)
+      return attend_directly(chunk, begin, visible, partials);
     // The values are fetched while the keys are multiplied, and then the next span's keys.
     const int64_t calls = (tiles + kColumns / kLanes / 4.) * a_.head_size * ceil_div(end, kColumns);
     Prefetcher ahead = values.prefetcher(end, calls);
@@ -349,7 +403,7 @@ class Attending {
     // A masked value may hold anything, so a span with holes is copied, with zeros in them.
     Ints count = {};
     for (Ints seen : visible.seen) count -= seen;
-    const bool in_place = tiles <= 2 && int(lane_sum((Words)count)) == end;
+    const bool in_place = !values.scaled && tiles <= 2 && int(lane_sum((Words)count)) == end;
     ahead = next_keys(chunk, begin, tiles * end * (width_ / kColumns));
     for (int64_t d = 0; d < width_; d += kColumns) {
       Rows from = {values.base + d * size_of(values.dtype), values.stride, kColumns, values.dtype};
@@ -364,6 +418,23 @@ class Attending {
         tile_for(rows - r, from.dtype)(chunk.scores + r * kSpan, kSpan, from.base, from.stride,
                                        visible.ends[r / kFloatRows],
                                        partial(partials, r).values() + d, pitch_, ahead);
+    }
+  }
+
+  // For so few rows, converting an int8 span for each costs less than transposing it once.
+  void attend_directly(Chunk& chunk, int64_t begin, const Visible& visible, float* partials) const {
+    const Rows keys = span_of(a_.key, a_.head_size, chunk.head, begin);
+    const Rows values = span_of(a_.value, a_.value_size, chunk.head, begin);
+    const int end = visible.end;
+    for (int r = 0; r < chunk.rows; ++r) {
+      float* scores = chunk.scores + r * kSpan;
+      keys.dots(chunk.queries + r * key_width_, end, scores, values.prefetcher(end, 2 * end));
+      exponentiate(scores, visible.masks[r], round_up(end, kLanes), a_.scale, partial(partials, r));
+      Prefetcher ahead = next_keys(chunk, begin, 2 * end * ceil_div(values.size, 8 * kLanes));
+      for (int64_t d = 0; d < values.size; d += 8 * kLanes)
+        with_constant<1, 8>(std::min<int64_t>(8, (values.size - d) / kLanes), [&](auto vectors) {
+          values.mix<vectors()>(scores, end, d, partial(partials, r).values(), ahead);
+        });
     }
   }
 

@@ -64,12 +64,15 @@ struct Dense {
   int64_t m, n, k;
 };
 
+constexpr int kScaleBytes = 2;  // m and e, for a scale of (64 + m) * 2^e
+
 // A [batch, heads, positions, last] array. The strides are in elements; the last is 1.
 struct Strided {
   const void* data;
   int64_t strides[3];
   Dtype dtype;
   bool boolean;  // a mask of bytes instead, nonzero where a query may look
+  bool scaled;   // rows of int8 codes instead, each followed by kScaleBytes
 };
 
 // output = softmax(scale * query @ key.T + mask) @ value, or 0 where every position is masked.

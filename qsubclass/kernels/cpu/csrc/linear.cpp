@@ -198,11 +198,11 @@ class Slab {
       int64_t loudest = 0;
       for (int64_t group = 1; group < shape_.groups; ++group)
         if (unit(group) > unit(loudest)) loudest = group;
-      const float least = unit(loudest) * (4 << problem_.bits);  // 1/16 of the most that it could
+      const float reach = unit(loudest) * (2 << problem_.bits);  // times a scale: 1/32 of the most
+      float least = 0;
       for (int64_t i = 0; i < count; ++i) {
-        const float total = sums[i] + sums[kPanel + i] + sums[2 * kPanel + i];
-        if (std::abs(total) < least * std::abs(scales_of(loudest, i - i % kLanes)[i % kLanes]))
-          continue;
+        if (i % kLanes == 0) least = reach * float_max((Floats)((Words)scales_of(loudest, i) << 1 >> 1));
+        if (std::abs(sums[i] + sums[kPanel + i] + sums[2 * kPanel + i]) < least) continue;
         audible_ |= uint64_t(1) << m;
         break;
       }

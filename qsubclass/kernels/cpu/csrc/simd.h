@@ -191,6 +191,7 @@ QS_INLINE void transpose(Floats (&v)[kLanes]) {
 // Widening loads and narrowing stores. A stored value must fit its narrow type.
 #if defined(QS_AVX512)
 
+QS_INLINE Words load_int8(const void* p) { return (Words)_mm512_cvtepi8_epi32(load<__m128i>(p)); }
 QS_INLINE Words load_uint8(const void* p) { return (Words)_mm512_cvtepu8_epi32(load<__m128i>(p)); }
 QS_INLINE Words load_uint16(const void* p) {
   return (Words)_mm512_cvtepu16_epi32(load<__m256i>(p));
@@ -201,6 +202,9 @@ QS_INLINE void store_float16(void* p, Floats v) { store(p, _mm512_cvtps_ph(v, 0)
 
 #elif defined(QS_AVX2)
 
+QS_INLINE Words load_int8(const void* p) {
+  return (Words)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(p)));
+}
 QS_INLINE Words load_uint8(const void* p) {
   return (Words)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(p)));
 }
@@ -218,6 +222,7 @@ QS_INLINE void store_float16(void* p, Floats v) { store(p, _mm256_cvtps_ph(v, 0)
 #else
 
 QS_INLINE Words load_uint8(const void* p) { return __builtin_convertvector(load<Bytes>(p), Words); }
+QS_INLINE Words load_int8(const void* p) { return (Words)((Ints)(load_uint8(p) << 24) >> 24); }
 QS_INLINE Words load_uint16(const void* p) {
   return __builtin_convertvector(load<Halves>(p), Words);
 }

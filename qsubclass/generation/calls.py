@@ -1,0 +1,192 @@
+"""One block as a function of plain tensors: what goes into its package, and what comes out.
+
+A block's state is whatever it reads and writes in the *holders* among its arguments: the layers of
+a cache, and dicts. A package takes the hidden states; two buffers and a marker for each layer that
+the block appends keys to; the other arguments; the rest of the state; and the weights. It returns
+the block's results, and the state that the block replaced. What it changes in place is so changed.
+"""
+
+from collections import UserDict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from qsubclass.generation import upstream
+from qsubclass.generation.cache import KEY_FIELDS, Heads
+
+HOLDER = "<holder>"
+Axis = int | tuple[int, int]
+"""A length; or a size that varies, named by what it was in the two probes"""
+BATCH, TOKENS = (2, 3), (2, 4)
+
+
+def name_of(axis: tuple[int, ...]) -> str:
+    return "_".join(map(str, ("s", *axis)))
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A tensor that the block is given."""
+
+    axes: tuple[Axis, ...]
+    dtype: torch.dtype
+    is_mask: bool = False
+    """Whether the model passes None when there is no padding"""
+    is_written: bool = False
+
+
+class Place(NamedTuple):
+    """Where a block finds some of its state: a dict among its arguments, or a layer of a cache."""
+
+    holder: int
+    """Which of the call's holders"""
+    part: str | None = None
+    """The attribute of an encoder-decoder's cache"""
+    index: int | None = None  # type: ignore[assignment]
+
+    def find(self, holders: Sequence[Any]) -> Any:
+        holder = holders[self.holder]
+        if self.index is None:
+            return holder
+        return (getattr(holder, self.part) if self.part else holder).layers[self.index]
+
+
+class Keys(NamedTuple):
+    """What a block appends to a layer."""
+
+    place: int
+    heads: Heads
+    dtype: torch.dtype
+    stored_dtype: torch.dtype
+    visible: Axis
+    counts: bool
+    """Whether the block asks how many tokens came before"""
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """How the model calls a kind of block. Each leaf is a Slot, HOLDER or a constant."""
+
+    names: tuple[str, ...]
+    """Of the keyword arguments"""
+    structure: Any
+    leaves: tuple[Any, ...]
+    """Of the arguments. The first is the hidden states."""
+    keys: tuple[Keys, ...]
+    state_structure: Any
+    state: tuple[Any, ...]
+    writes: tuple[tuple[Any, ...], ...]
+    """The entries of the state that it replaces"""
+    result_structure: Any
+    results: tuple[Any, ...]
+    """Of (its result, those entries): Tensor for an output, (i,) for leaf i, or a constant"""
+
+    def sizes_in(self, hidden: Tensor) -> tuple[int, int]:
+        """How many sequences these hidden states are, and how many tokens of each."""
+        axes, shape = self.leaves[0].axes, hidden.shape
+        return shape[axes.index(BATCH)], shape[axes.index(TOKENS)] if TOKENS in axes else 1
+
+
+def is_cache(value: Any) -> bool:
+    return hasattr(type(value), "get_seq_length")
+
+
+def is_holder(value: Any) -> bool:
+    return isinstance(value, dict | UserDict) or is_cache(value)
+
+
+def is_layer(place: Any) -> bool:
+    return not isinstance(place, dict | UserDict)
+
+
+def flatten(values: Sequence[Any], leaves: list[Any]) -> Any:
+    """Add what nested tuples and lists hold to `leaves`. Ten times faster than a pytree."""
+    structure: list[Any] = [type(values)]
+    for value in values:
+        if type(value) is tuple or type(value) is list:
+            structure.append(flatten(value, leaves))
+        else:
+            structure.append(None)
+            leaves.append(value)
+    return tuple(structure)
+
+
+def unflatten(structure: Any, leaves: Iterator[Any]) -> Any:
+    kind, *members = structure
+    return kind([next(leaves) if one is None else unflatten(one, leaves) for one in members])
+
+
+def entries(found: Sequence[Any], appended: Sequence[int]) -> dict[tuple[Any, ...], Any]:
+    """The state in these places, by (place, key, ...), without the keys that are appended to."""
+    state: dict[tuple[Any, ...], Any] = {}
+    for number, one in enumerate(found):
+        if number in appended and upstream.has_only_keys(one):
+            continue
+        hidden = KEY_FIELDS if number in appended else ()
+        for key, value in mapping_of(one).items():
+            if type(value) is dict:
+                for inner, item in value.items():
+                    state[number, key, inner] = item
+            elif key not in hidden:
+                state[number, key] = value
+    return state
+
+
+def mapping_of(place: Any) -> Any:
+    return vars(place) if is_layer(place) else place
+
+
+def store(found: Sequence[Any], path: tuple[Any, ...], value: Any) -> None:
+    mapping = mapping_of(found[path[0]])
+    (mapping[path[1]] if len(path) == 3 else mapping)[path[-1]] = value
+
+
+def fitted(
+    slots: Sequence[Any], leaves: Sequence[Any], sizes: dict[Any, int], causal: bool = False
+) -> list[Tensor] | None:
+    """The tensors among `leaves` as a package takes them; None unless all are what it expects.
+
+    A package checks nothing itself. `sizes` gains those that these are the first to show.
+    """
+    tensors: list[Any] = []
+    absent = []
+    for slot, leaf in zip(slots, leaves, strict=True):
+        if type(slot) is not Slot:
+            if slot is not leaf and not (is_holder(leaf) if slot is HOLDER else _same(slot, leaf)):
+                return None
+            continue
+        if leaf is None and slot.is_mask:
+            absent.append((len(tensors), slot))
+        elif (leaf := _fitted(slot, leaf, sizes)) is None:
+            return None
+        tensors.append(leaf)
+    for index, slot in absent:
+        shape = [axis if type(axis) is int else sizes.get(axis) for axis in slot.axes]
+        if None in shape:
+            return None
+        mask = torch.ones(shape, dtype=slot.dtype, device="cpu")  # type: ignore[arg-type]
+        tensors[index] = mask.tril_() if causal and mask.dim() == 4 else mask
+    return tensors
+
+
+def _same(constant: Any, value: Any) -> bool:
+    return type(constant) is type(value) and constant == value
+
+
+def _fitted(slot: Slot, leaf: Any, sizes: dict[Any, int]) -> Tensor | None:
+    if type(leaf) is not Tensor or leaf.dtype != slot.dtype or not leaf.is_cpu:
+        return None
+    given, shape = leaf.shape, []
+    if len(given) != len(slot.axes):
+        return None
+    for axis, size in zip(slot.axes, given, strict=True):
+        wanted = axis if type(axis) is int else sizes.setdefault(axis, size)
+        if (wanted != size and not (size == 1 and axis == BATCH)) or (not size and axis):
+            return None
+        shape.append(wanted)
+    if given == tuple(shape) and leaf.is_contiguous():
+        return leaf
+    return None if slot.is_written else leaf.expand(shape).contiguous()

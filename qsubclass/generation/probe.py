@@ -1,0 +1,330 @@
+"""Finds what a model's blocks are called with, and what state they keep, by running a copy."""
+
+import copy
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from qsubclass.generation import upstream
+from qsubclass.generation.blocks import twin_of
+from qsubclass.generation.calls import (
+    BATCH,
+    HOLDER,
+    TOKENS,
+    Axis,
+    Call,
+    Keys,
+    Place,
+    Slot,
+    entries,
+    flatten,
+    is_cache,
+    is_holder,
+    is_layer,
+)
+from qsubclass.generation.fingerprint import CallRecorder, state_of
+from qsubclass.generation.weights import named_weights
+
+
+class Script(NamedTuple):
+    """The forwards of one probe."""
+
+    batch: int
+    counts: tuple[int, ...]
+    """The tokens of the prompt, and of each step"""
+    encoded: int
+    padded: bool
+
+
+# From the first to the second, each size changes by a ratio of its own.
+SMALL, LARGE = Script(2, (5, 1, 2), 7, True), Script(3, (10, 1, 4), 13, True)
+UNPADDED = Script(1, (6, 1, 1), 7, False)
+PROMPT, STEP, LONG_STEP = range(3)
+
+Handler = Callable[[str, int, nn.Module, tuple, dict], Any]
+"""Runs a block, given its path, the number of the forward, the block and its arguments."""
+
+
+def run(model: Any, paths: list[str], encoded: Any, script: Script, handler: Handler) -> None:
+    """Take a copy of the model through a script. `encoded` is like its encoder's output, if any."""
+    twin, forward = twin_of(model), [0]
+    for module in twin.modules():
+        module._buffers = {k: b if b is None else b.clone() for k, b in module._buffers.items()}
+
+    def call(path: str, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return handler(path, forward[0], block, args, kwargs)
+
+    for path in paths:
+        block = twin.get_submodule(path)
+        vars(block)[upstream.DETOUR] = partial(call, path, block)
+    random = torch.Generator().manual_seed(0)
+    ids = torch.randint(3, 16, (script.batch, sum(script.counts)), generator=random, device="cpu")
+
+    def mask(length: int) -> Tensor:
+        ones = torch.ones(script.batch, length, dtype=torch.long, device="cpu")
+        ones[0, 0] = not script.padded
+        return ones
+
+    prompt = {"input_ids": ids[:, : script.counts[0]], "attention_mask": mask(script.counts[0])}
+    if encoded is not None:
+        like = encoded[0]
+        states = torch.randn(script.batch, script.encoded, like.shape[-1], generator=random)
+        prompt = {f"decoder_{name}": value for name, value in prompt.items()}
+        prompt["encoder_outputs"] = type(encoded)(last_hidden_state=states.to(like))
+        if model.main_input_name == "input_ids":
+            prompt["attention_mask"] = mask(script.encoded)
+    try:
+        for _ in upstream.forwards(twin, prompt, ids, script.counts):
+            forward[0] += 1
+    except Exception:
+        if forward[0] != LONG_STEP:  # some models take only one token at a time
+            raise
+    finally:
+        for path in paths:
+            del vars(twin.get_submodule(path))[upstream.DETOUR]  # a cycle, which holds the weights
+
+
+def split_call(args: tuple, kwargs: dict) -> tuple[Any, list[Any]]:
+    leaves: list[Any] = []
+    return flatten((*args, *kwargs.values()), leaves), leaves
+
+
+class _Layers(list):
+    """A cache's layers, which tell when one is taken."""
+
+    taken: Callable[[int], None]
+
+    def __getitem__(self, index: Any) -> Any:
+        for one in range(len(self))[index] if type(index) is slice else [range(len(self))[index]]:
+            self.taken(one)
+        return super().__getitem__(index)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[index] for index in range(len(self)))
+
+
+@dataclass
+class Seen:
+    """One call of one block."""
+
+    block: nn.Module
+    names: tuple[str, ...]
+    structure: Any
+    leaves: list[Any]
+    recorder: CallRecorder
+    size: tuple[int, int]
+    """Sequences, and tokens of each"""
+    places: list[Place] = field(default_factory=list)
+    found: list[Any] = field(default_factory=list)
+    before: list[Any] = field(default_factory=list)
+    """A copy of each place, as it was when the block first took it"""
+    appended: dict[int, tuple[Any, ...]] = field(default_factory=dict)
+    counted: set[int] = field(default_factory=set)
+    versions: dict[int, int | None] = field(default_factory=dict)
+    fault: str | None = None
+    result: Any = None
+    outputs: list[Tensor] = field(default_factory=list)
+    state: dict[Any, Any] = field(default_factory=dict)
+    after: dict[Any, Any] = field(default_factory=dict)
+    written: set[int] = field(default_factory=set)
+
+    def run(self, args: tuple, kwargs: dict) -> None:
+        holders, parts = list(filter(is_holder, self.leaves)), []
+        self._note(self.leaves)
+        for number, holder in enumerate(holders):
+            if not is_cache(holder):
+                self._take(Place(number), holder)
+            elif not (found := upstream.parts_of(holder)):
+                self.fault = f"it takes a {type(holder).__name__}"
+            else:
+                parts += [(number, name, part, part.layers) for name, part in found.items()]
+        for number, name, part, layers in parts:
+            part.layers = _Layers(layers)
+            part.layers.taken = lambda i, at=(number, name), all=layers: self._take(
+                Place(*at, i), all[i]
+            )
+        own = state_of([self.block], quick=True)
+        try:
+            with self.recorder:
+                self.result = upstream.call_plainly(self.block, *args, **kwargs)
+        finally:
+            for *_, part, layers in parts:
+                part.layers = layers
+            for one in filter(is_layer, self.found):
+                for name in ("update", "get_seq_length"):
+                    vars(one).pop(name, None)
+        if own != state_of([self.block], quick=True):
+            self.fault = "it keeps its state on itself"
+        self.state = entries(self.before, list(self.appended))
+        self.after = entries(self.found, list(self.appended))
+        tensors: list[Any] = []
+        flatten([self.leaves, list(self.state.values())], tensors)
+        self.written = {
+            id(t) for t in tensors if isinstance(t, Tensor) and t._version != self.versions[id(t)]
+        }
+
+    def _note(self, values: list[Any]) -> list[Tensor]:
+        leaves: list[Any] = []
+        flatten(values, leaves)
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        self.versions |= {id(t): t._version for t in tensors if id(t) not in self.versions}
+        return tensors
+
+    def _take(self, place: Place, one: Any) -> None:
+        if place in self.places:
+            return
+        number = len(self.places)
+        self.places.append(place)
+        self.found.append(one)
+        self.before.append(copy_of(one))
+        with self.recorder.pause():
+            tensors = self._note(list(entries([one], ()).values()))
+            if upstream.appends_plainly(one):
+                one.update = partial(self._update, number, one)
+                one.get_seq_length = partial(self._count, number, one)
+            self.recorder.expect(*tensors)
+
+    def _update(self, number: int, layer: Any, keys: Tensor, values: Tensor, *a: Any, **k: Any):  # type: ignore[no-untyped-def]
+        keys, values = keys.clone(), values.clone()  # so that the record shows what is stored
+        with self.recorder.pause():
+            stored = type(layer).update(layer, keys, values, *a, **k)
+            plain = keys.dim() == values.dim() == 4 and keys.dtype == values.dtype
+            if number in self.appended or not plain or keys.shape[::2] != self.size:
+                self.fault = "it does not append one key for each token"
+            heads = tuple((states.shape[1], states.shape[-1]) for states in (keys, values))
+            self.appended[number] = heads, keys.dtype, stored[0].shape[-2]
+            self.recorder.expect(*stored)
+        return stored
+
+    def _count(self, number: int, layer: Any) -> int:
+        if not self.recorder.paused:
+            self.counted.add(number)
+        with self.recorder.pause():
+            return type(layer).get_seq_length(layer)
+
+
+def copy_of(place: Any) -> Any:
+    """A layer or a dict with the same tensors, in containers of its own."""
+    twin = copy.copy(place)
+    if is_layer(place):
+        for key, value in vars(place).items():
+            if type(value) is dict:
+                vars(twin)[key] = {k: list(v) if type(v) is list else v for k, v in value.items()}
+    return twin
+
+
+def observe(model: Any, paths: list[str], encoded: Any, script: Script) -> dict[Any, list[Seen]]:
+    """Every call, by (path, number of the forward)."""
+    calls: dict[Any, list[Seen]] = {}
+
+    def watch(path: str, forward: int, block: nn.Module, args: tuple, kwargs: dict) -> Any:
+        structure, leaves = split_call(args, kwargs)
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        recorder = CallRecorder([*tensors, *named_weights(block).values()])
+        recorder.silent = script is not SMALL or forward == PROMPT
+        seen = Seen(
+            block,
+            tuple(kwargs),
+            structure,
+            leaves,
+            recorder,
+            (script.batch, script.counts[forward]),
+        )
+        if forward == PROMPT:
+            seen.result = upstream.call_plainly(block, *args, **kwargs)
+        else:
+            seen.run(args, kwargs)
+        seen.outputs = copies_in(seen.result)
+        calls.setdefault((path, forward), []).append(seen)
+        return seen.result
+
+    run(model, paths, encoded, script, watch)
+    return calls
+
+
+def copies_in(result: Any) -> list[Tensor]:
+    leaves: list[Any] = []
+    flatten([result], leaves)
+    return [leaf.clone() for leaf in leaves if isinstance(leaf, Tensor)]
+
+
+def call_of(a: Seen, b: Seen, unpadded: Seen, cache_dtype: torch.dtype | None) -> Call:
+    """From a block's calls in each script. Raises if no package could stand in for it."""
+    if fault := a.fault or b.fault:
+        raise NotImplementedError(fault)
+    if (a.names, a.structure, a.places) != (b.names, b.structure, b.places):
+        raise NotImplementedError("its arguments change from call to call")
+    if not isinstance(a.leaves[0], Tensor) or a.structure[1] is not None or a.leaves[0].dim() < 2:
+        raise NotImplementedError("its first argument is not the hidden states")
+    same_form = (unpadded.names, unpadded.structure) == (a.names, a.structure)
+    bare = unpadded.leaves if same_form else a.leaves
+    leaves = [_slot(a, *leaf) for leaf in zip(a.leaves, b.leaves, bare, strict=True)]
+    if BATCH not in leaves[0].axes or (a.size[1] > 1) != (TOKENS in leaves[0].axes):
+        raise NotImplementedError("its hidden states are not by sequence and token")
+    keys = [
+        Keys(
+            *(number, heads, dtype, cache_dtype or dtype),
+            *(_axis(visible, b.appended[number][2]), number in a.counted),
+        )
+        for number, (heads, dtype, visible) in a.appended.items()
+    ]
+    states: tuple[list[Any], list[Any]] = [], []
+    structures = [
+        (tuple(seen.state), flatten(list(seen.state.values()), state))
+        for seen, state in zip((a, b), states, strict=True)
+    ]
+    if structures[0] != structures[1] or a.state.keys() - a.after.keys():
+        raise NotImplementedError("its state changes its form")
+    state = [_slot(a, x, y, x) for x, y in zip(*states, strict=True)]
+
+    writes = [path for path in a.after if not _is_kept(a, path)]
+    results: tuple[list[Any], list[Any]] = [], []
+    for seen, found in zip((a, b), results, strict=True):
+        structure = flatten((seen.result, [seen.after[path] for path in writes]), found)
+    given = {id(leaf): (i,) for i, leaf in enumerate(a.leaves) if is_holder(leaf)}
+    given |= {id(leaf): (i,) for i, leaf in enumerate(a.leaves) if isinstance(leaf, Tensor)}
+    outputs = [
+        given.get(id(x)) or (Tensor if isinstance(x, Tensor) else _constant(x, y))
+        for x, y in zip(*results, strict=True)
+    ]
+    return Call(
+        *(a.names, a.structure, tuple(leaves), tuple(keys), structures[0], tuple(state)),
+        *(tuple(writes), structure, tuple(outputs)),
+    )
+
+
+def _is_kept(seen: Seen, path: Any) -> bool:
+    old: list[Any] = []
+    new: list[Any] = []
+    if path not in seen.state or flatten([seen.state[path]], old) != flatten(
+        [seen.after[path]], new
+    ):
+        return False
+    return all(x is y for x, y in zip(old, new, strict=True))
+
+
+def _slot(seen: Seen, x: Any, y: Any, unpadded: Any) -> Any:
+    if is_holder(x):
+        return HOLDER
+    if not (isinstance(x, Tensor) and isinstance(y, Tensor)):
+        return _constant(x, y)
+    axes = tuple(_axis(m, n) for m, n in zip(x.shape, y.shape, strict=True))
+    is_mask = unpadded is None and not x.is_floating_point()
+    return Slot(axes, x.dtype, is_mask, id(x) in seen.written)
+
+
+def _axis(m: int, n: int) -> Axis:
+    if n < m or (m < 2 and n != m):
+        raise NotImplementedError("it takes a tensor whose size follows no rule")
+    return m if m == n else (m, n)
+
+
+def _constant(x: Any, y: Any) -> Any:
+    plain = isinstance(x, int | float | str | torch.dtype | torch.device | None)
+    if not plain or type(x) is not type(y) or x != y:
+        raise NotImplementedError(f"it takes or returns a {type(x).__name__} that may change")
+    return x

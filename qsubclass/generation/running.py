@@ -1,0 +1,162 @@
+"""Calls a block's package in the block's place, whenever the call is one that it was built for."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qsubclass.generation import upstream, weights
+from qsubclass.generation.cache import Growing, grow
+from qsubclass.generation.calls import (
+    Call,
+    Place,
+    entries,
+    fitted,
+    flatten,
+    is_cache,
+    is_holder,
+    name_of,
+    store,
+    unflatten,
+)
+from qsubclass.generation.packages import Package, holds
+
+_LONGEST_PROMPT = 2048  # past this, attention without a mask is faster, and needs no T x T memory
+
+
+@dataclass
+class Planned:
+    call: Call
+    package: Package
+    places: list[Place]
+    takes_prompts: bool = True
+    """Whether a prompt that comes without a mask is causal"""
+
+
+class Shared:
+    """What the blocks of one call of `generate` have in common."""
+
+    def __init__(self) -> None:
+        self.checked: dict[Any, Any] = {}
+        """By their ids, the arguments checked in this forward: most blocks get the same ones"""
+        self.grown: list[Growing] = []
+
+
+class Compiled:
+    """Serves one call of `generate`, with the weights that the block has at its start."""
+
+    def __init__(self, block: nn.Module, planned: Planned, shared: Shared) -> None:
+        self._planned, self._shared, self._weights = planned, shared, weights.flatten(block)
+        self._appended = [keys.place for keys in planned.call.keys]
+        self._is_plain = planned.call.results == (Tensor,) and not planned.call.writes
+
+    def __call__(self, args: tuple, kwargs: dict) -> Any:
+        """The block's result; or NotImplemented, with nothing changed."""
+        planned, checked = self._planned, self._shared.checked
+        call, values = planned.call, (*args, *kwargs.values())
+        hidden = values[0]
+        if type(hidden) is not Tensor or hidden.dim() != len(call.leaves[0].axes):
+            return NotImplemented
+        key = call, hidden.shape, hidden.dtype, *kwargs, *map(id, values[1:])
+        if (read := checked.get(key)) is None:
+            read = checked[key] = _Arguments(call, values, tuple(kwargs))
+        if (found := self._find(read)) is None:
+            return NotImplemented
+        (batch, count), sizes, layers = read.size, [], []
+        for keys in call.keys:
+            layer, form = found[keys.place], (batch, keys.heads, keys.dtype)
+            if not isinstance(layer, Growing):
+                if not grow(layer, keys.stored_dtype):
+                    return NotImplemented
+                self._shared.grown.append(layer)
+            visible = layer.visible(count)
+            miscounts = keys.counts and layer.get_seq_length() + count != visible
+            if miscounts or layer.stored_dtype != keys.stored_dtype or not layer.can_hold(form):
+                return NotImplemented
+            sizes.append(visible)
+            layers.append((layer, form, visible))
+        if (arguments := read.fitted(tuple(sizes), planned.takes_prompts)) is None:
+            return NotImplemented
+        if (state := self._state(found, known := dict(arguments[1]))) is None:
+            return NotImplemented
+        condition = planned.package.condition
+        if condition and not holds(condition, {name_of(axis): n for axis, n in known.items()}):
+            return NotImplemented
+
+        inputs = [hidden.contiguous()]
+        for layer, form, visible in layers:
+            inputs += layer.extend(count, form)
+            if (marker := checked.get(span := (layer.end, visible, 0))) is None:
+                marker = checked[span] = torch.empty(span, dtype=torch.bool, device="cpu")
+            inputs.append(marker)
+        outputs = planned.package.run([*inputs, *arguments[0], *state, *self._weights])
+        if self._is_plain and call.result_structure[1] is None:
+            return outputs[0]
+        given, leaves = [hidden, *read.leaves[1:]], iter(outputs)
+        results = [
+            next(leaves) if kind is Tensor else given[kind[0]] if type(kind) is tuple else kind
+            for kind in call.results
+        ]
+        result, written = unflatten(call.result_structure, iter(results))
+        for path, value in zip(call.writes, written, strict=True):
+            store(found, path, value)
+        return result
+
+    def _find(self, read: "_Arguments") -> list[Any] | None:
+        try:
+            return (
+                [place.find(read.holders) for place in self._planned.places] if read.fit else None
+            )
+        except (
+            IndexError,
+            AttributeError,
+        ):  # a cache without a config adds its layers as they come
+            return None
+
+    def _state(self, found: list[Any], sizes: dict[Any, int]) -> list[Tensor] | None:
+        call, state = self._planned.call, entries(found, self._appended)
+        if not state and not call.state_structure[0]:
+            return []
+        for path, value in state.items():
+            if type(value) is Tensor and not value.is_contiguous():  # once, and not at every step
+                state[path] = value.contiguous()
+                store(found, path, state[path])
+        leaves: list[Any] = []
+        if (tuple(state), flatten(list(state.values()), leaves)) != call.state_structure:
+            return None
+        return fitted(call.state, leaves, sizes)
+
+
+class _Arguments:
+    """A call's arguments, which this keeps alive, and so their ids too."""
+
+    def __init__(self, call: Call, values: tuple, names: tuple[str, ...]) -> None:
+        self.leaves: list[Any] = []
+        self.fit = flatten(values, self.leaves) == call.structure and names == call.names
+        self.holders = list(filter(is_holder, self.leaves))
+        self.fit = self.fit and all(map(upstream.parts_of, filter(is_cache, self.holders)))
+        self._call, self._values, self.size = call, values, call.sizes_in(values[0])
+        self._fitted: dict[Any, Any] = {}
+
+    def fitted(self, visible: tuple[int, ...], causal: bool) -> Any:
+        """The tensors after the hidden states, and the sizes; or None."""
+        key = visible, causal
+        if key not in self._fitted:
+            self._fitted[key] = self._fit(visible, causal)
+        return self._fitted[key]
+
+    def _fit(self, visible: tuple[int, ...], causal: bool) -> Any:
+        call, sizes, count = self._call, dict[Any, int](), self.size[1]
+        for keys, size in zip(call.keys, visible, strict=True):
+            if size != (
+                keys.visible if type(keys.visible) is int else sizes.setdefault(keys.visible, size)
+            ):
+                return None
+        pairs = zip(call.leaves, self.leaves, strict=True)
+        if count > 1 and any(leaf is None and getattr(x, "is_mask", False) for x, leaf in pairs):
+            is_prompt = set(visible) == {count}
+            if not (causal and is_prompt and count <= _LONGEST_PROMPT and not call.state):
+                return None
+        tensors = fitted(call.leaves, self.leaves, sizes, causal=count > 1)
+        return None if tensors is None else (tensors[1:], sizes)
