@@ -67,6 +67,10 @@ class Growing:
             return self.end - self.start
         return self.loose[0].shape[-2] if self.loose[0] is not None and self.loose[0].numel() else 0
 
+    def extent(self) -> tuple[Any, ...]:
+        """Two layers that agree in this take the same inputs, but for their buffers."""
+        return self.start, self.end, self.capacity, self.window, self.form, self.stored_dtype
+
     def visible(self, count: int) -> int:
         """How many positions `count` new tokens attend to, themselves included."""
         held = self.held()

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from transformers import EosTokenCriteria, MaxLengthCriteria
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from qsubclass.diagnostics import warn_once
@@ -18,6 +19,7 @@ from qsubclass.generation import upstream
 from qsubclass.generation.calls import is_cache
 from qsubclass.generation.warpers import Chooser, quickened
 
+_USUAL_CRITERIA = (EosTokenCriteria, MaxLengthCriteria)
 _PLAIN_INPUTS = {"attention_mask", "position_ids", "use_cache", "logits_to_keep", "encoder_outputs"}
 
 
@@ -69,6 +71,31 @@ class Guesser(Protocol):
     def learn(self, guessed: int, right: int) -> None: ...
 
 
+class _Ending:
+    """Which rows go on. The usual criteria take a few comparisons, and no tensors."""
+
+    def __init__(self, criteria: Any, rows: int) -> None:
+        self.going = [True] * rows
+        self._criteria, self._ends = criteria, set[int]()
+        self._others = type(criteria)(c for c in criteria if type(c) not in _USUAL_CRITERIA)
+        for criterion in criteria:
+            if type(criterion) is EosTokenCriteria:
+                self._ends.update(criterion.eos_token_id.flatten().tolist())
+        limits = [c for c in criteria if type(c) is MaxLengthCriteria]
+        # From here on, they stop or warn.
+        self._length = min(
+            (min(c.max_length, c.max_position_embeddings or c.max_length) for c in limits),
+            default=0,
+        )
+
+    def is_over(self, ids: Tensor, tokens: Tensor, scores: Any) -> bool:
+        stops = [token in self._ends for (token,) in tokens.tolist()]
+        if criteria := self._criteria if ids.shape[1] >= self._length else self._others:
+            stops = [a or b & 1 for a, b in zip(stops, criteria(ids, scores).tolist(), strict=True)]
+        self.going = [going and not stop for going, stop in zip(self.going, stops, strict=True)]
+        return not any(self.going)
+
+
 def decode(
     model: Any,
     input_ids: Tensor,
@@ -105,7 +132,7 @@ def decode(
     pad = upstream.pad_token(config) if ends and len(input_ids) > 1 else None
     kept_scores: Any = () if keep and config.output_scores else None
     kept_logits: Any = () if keep and config.output_logits else None
-    going = torch.ones(len(input_ids), dtype=torch.long, device=input_ids.device)
+    ending = _Ending(stopping_criteria, len(input_ids))
     choose, guesses, used = Chooser(config.do_sample), list[int](), 0
     with closing(step):
         while True:
@@ -116,13 +143,12 @@ def decode(
             if kept_logits is not None:
                 kept_logits += (raw,)
             tokens = choose(scores)
-            if pad is not None:
-                tokens = tokens.where(going[:, None].bool(), pad.to(tokens.device))
+            if pad is not None and not all(ending.going):
+                tokens[[not going for going in ending.going]] = pad.to(tokens.device)
             input_ids = torch.cat([input_ids, tokens], 1)
-            going = going & ~stopping_criteria(input_ids, kept_scores)
+            stop = ending.is_over(input_ids, tokens, kept_scores)
             if streamer is not None:
                 streamer.put(tokens[:, 0].cpu())
-            stop = not any(going.tolist())
             if not stop and used < len(guesses) and guesses[used] == tokens.item():
                 used += 1
                 continue

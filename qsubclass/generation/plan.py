@@ -5,6 +5,7 @@ from collections import Counter
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
+from operator import is_
 from pathlib import Path
 from typing import Any
 
@@ -91,9 +92,11 @@ def _compile(kinds: dict[str, tuple[Call, dict[str, Seen]]], plan: Plan) -> None
         except Exception as error:  # any model's code runs here, and a compiler
             plan.left |= dict.fromkeys(blocks, first_line(error))
         else:
-            plan.blocks |= {
-                path: Planned(call, package, seen.places) for path, seen in blocks.items()
-            }
+            by_result = {id(seen.result): path for path, seen in blocks.items()}
+            for path, seen in blocks.items():
+                earlier = by_result.get(id(seen.leaves[0]))
+                alike = earlier and all(map(is_, seen.leaves[1:], blocks[earlier].leaves[1:]))
+                plan.blocks[path] = Planned(call, package, seen.places, earlier if alike else None)
 
 
 def _check(model: Any, encoded: Any, plan: Plan, expected: dict[Any, Any]) -> None:

@@ -30,6 +30,8 @@ class Planned:
     call: Call
     package: Package
     places: list[Place]
+    follows: str | None
+    """The block whose result it takes, with the very same other arguments"""
     takes_prompts: bool = True
     """Whether a prompt that comes without a mask is causal"""
 
@@ -49,7 +51,20 @@ class Compiled:
     def __init__(self, block: nn.Module, planned: Planned, shared: Shared) -> None:
         self._planned, self._shared, self._weights = planned, shared, weights.flatten(block)
         self._appended = [keys.place for keys in planned.call.keys]
-        self._is_plain = planned.call.results == (Tensor,) and not planned.call.writes
+        call = planned.call
+        self._is_plain = call.results == (Tensor,) and call.result_structure == (
+            tuple,
+            None,
+            (list,),
+        )
+        only_keys = len(call.keys) == len(planned.places) == 1 and not call.state
+        self._is_simple = self._is_plain and only_keys and not planned.package.condition
+        self.next: Compiled | None = None
+
+    def precede(self, other: "Compiled") -> None:
+        """Note that the model calls `other` next, on this block's result."""
+        if self._is_simple and self._planned.call is other._planned.call:
+            self.next = other
 
     def __call__(self, args: tuple, kwargs: dict) -> Any:
         """The block's result; or NotImplemented, with nothing changed."""
@@ -59,9 +74,15 @@ class Compiled:
         if type(hidden) is not Tensor or hidden.dim() != len(call.leaves[0].axes):
             return NotImplemented
         key = call, hidden.shape, hidden.dtype, *kwargs, *map(id, values[1:])
+        if (ahead := checked.pop(self, None)) is not None:
+            expected, version, its_key, layer, extent, count, result = ahead
+            same = hidden is expected and hidden._version == version and key == its_key
+            if same and not layer.loose and layer.extent() == extent:
+                layer.extend(count, layer.form)
+                return result
         if (read := checked.get(key)) is None:
             read = checked[key] = _Arguments(call, values, tuple(kwargs))
-        if (found := self._find(read)) is None:
+        if not read.fit or (found := self._find(read.holders)) is None:
             return NotImplemented
         (batch, count), sizes, layers = read.size, [], []
         for keys in call.keys:
@@ -86,12 +107,15 @@ class Compiled:
 
         inputs = [hidden.contiguous()]
         for layer, form, visible in layers:
+            before = layer.loose is None and (type(layer), layer.extent())
             inputs += layer.extend(count, form)
             if (marker := checked.get(span := (layer.end, visible, 0))) is None:
                 marker = checked[span] = torch.empty(span, dtype=torch.bool, device="cpu")
             inputs.append(marker)
         outputs = planned.package.run([*inputs, *arguments[0], *state, *self._weights])
-        if self._is_plain and call.result_structure[1] is None:
+        if self.next and before and layer.end == before[1][1] + count:
+            self._run_ahead(outputs[0], key, read.holders, before, [marker, *arguments[0]])
+        if self._is_plain:
             return outputs[0]
         given, leaves = [hidden, *read.leaves[1:]], iter(outputs)
         results = [
@@ -103,11 +127,30 @@ class Compiled:
             store(found, path, value)
         return result
 
-    def _find(self, read: "_Arguments") -> list[Any] | None:
+    def _run_ahead(self, hidden: Tensor, key: Any, holders: Any, before: Any, shared: list) -> None:
+        """Run the alike blocks that follow, as if the model will call each on the last result.
+
+        After a package has streamed its weights through the caches, every line of Python starts
+        cold, so as few as possible lie between two. Nothing is lost if the guess is wrong: a layer
+        counts its new keys only once the model has made that very call.
+        """
+        (kind, extent), steps, block = before, [], self.next
+        while block is not None:
+            (layer,) = block._find(holders) or [None]
+            if layer is None or type(layer) is not kind or layer.loose or layer.extent() != extent:
+                break
+            steps.append((block, layer, [*layer.buffers, *shared, *block._weights]))
+            block = block.next
+        run, results = self._planned.package.run, [hidden]
+        for _, _, inputs in steps:
+            results += run([results[-1], *inputs])
+        count = self._planned.call.sizes_in(hidden)[1]
+        for (block, layer, _), x, y in zip(steps, results, results[1:], strict=False):
+            self._shared.checked[block] = x, x._version, key, layer, extent, count, y
+
+    def _find(self, holders: list[Any]) -> list[Any] | None:
         try:
-            return (
-                [place.find(read.holders) for place in self._planned.places] if read.fit else None
-            )
+            return [place.find(holders) for place in self._planned.places]
         except (
             IndexError,
             AttributeError,

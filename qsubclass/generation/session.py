@@ -145,13 +145,15 @@ class _Engine:
     def _prepare(self, encoded: Any) -> Handlers:
         model, session, blocks = self._model, self._session, dict(candidates(self._model))
         plan, handlers = self._plan(blocks, encoded), Handlers()
-        left = dict(plan.left)
+        left, ready = dict(plan.left), dict[str | None, Compiled]()
         for path, planned in plan.blocks.items():
             block = blocks[path]
             if why := needs_python(block) or (not _is_free(block) and "a compile of its own"):
                 left[path] = f"it has {why}"
             else:
-                compiled = Compiled(block, planned, session.shared)
+                compiled = ready[path] = Compiled(block, planned, session.shared)
+                if planned.follows in ready:
+                    ready[planned.follows].precede(compiled)
                 handlers[id(block)] = partial(self._run_block, compiled, type(block).__name__)
                 session.divert(block)
         if left:

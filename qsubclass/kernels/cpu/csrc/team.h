@@ -51,8 +51,8 @@ class Team {
   }
 
  private:
-  static constexpr int kMaxMembers = 128, kMaxProducts = 1024, kProductsAhead = 2;
-  static constexpr int64_t kLine = 64, kBurst = 16 * kLine, kMostBytes = 2 << 20;
+  static constexpr int kMaxMembers = 128, kMaxProducts = 1024, kProductsAhead = 8;
+  static constexpr int64_t kLine = 64, kBurst = 16 * kLine, kMostBytes = 6 << 20;
   static constexpr int kSpinsBeforeYield = 1 << 12;
   static constexpr auto kRelaxed = std::memory_order_relaxed;
   enum State { idle, offered, taken };
