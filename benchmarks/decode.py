@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from llama_cpp_peer import write_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 import qsubclass
@@ -168,6 +169,22 @@ def start_peer(python: str, config) -> Callable[[str], float]:
     return ask
 
 
+def bench_peer(program: str, config, folder: str) -> Callable[[str], float]:
+    """A `llama-bench`, such as ik_llama.cpp's. The better of its two attentions counts."""
+    write_model(file := Path(folder, "model.gguf"), config.to_dict())
+    usage = subprocess.run([program, "--help"], capture_output=True, text=True).stdout
+    command = [program, "-m", file, "-t", str(torch.get_num_threads()), "-r", "1", "-fa", "0,1"]
+    command += ["-o", "json", *(["-rtr", "1"] if "-rtr" in usage else [])]
+
+    def ask(case: str) -> float:
+        prompt, tokens = (JOB["prefill"], 0) if case == "prefill" else (0, JOB["tokens"])
+        work = ["-p", str(prompt), "-n", str(tokens)]
+        results = subprocess.check_output([*command, *work], stderr=subprocess.DEVNULL)
+        return max(result["avg_ts"] for result in json.loads(results))
+
+    return ask
+
+
 def bandwidth(data: torch.Tensor) -> float:
     """Bytes a second of a plain read, far beyond the caches."""
     start = time.perf_counter()
@@ -209,6 +226,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--checkpoint", help="time this quantized folder in place of plain int4")
     parser.add_argument("--llama-python", help="a Python with llama-cpp-python and gguf")
+    parser.add_argument("--llama-bench", help="a llama-bench to time greedy and prefill beside too")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
 
@@ -223,7 +241,8 @@ def main() -> None:
         print_cache_costs(args.model)
     compile_(model)
     peer = start_peer(args.llama_python, model.config) if args.llama_python else None
-    data = torch.ones(2**27)
+    data, scratch = torch.ones(2**27), tempfile.TemporaryDirectory()
+    bench = args.llama_bench and bench_peer(args.llama_bench, model.config, scratch.name)
     print(f"{torch.get_num_threads()} threads; medians of {args.rounds} rounds (least, most)")
     for name, case in make_cases(args.model, model).items():
         if args.cases and name not in args.cases:
@@ -244,6 +263,10 @@ def main() -> None:
         if case.bytes_a_token:
             share = statistics.median(ours) * case.bytes_a_token / max(limits)
             line += f"; {share:.0%} of {max(limits) / 1e9:.1f} GB/s"
+        if bench and name in ("greedy", "prefill"):
+            line += (
+                f"; llama-bench: {spread([case.run() / bench(name) for _ in range(args.rounds)])}"
+            )
         print(line, flush=True)
 
 

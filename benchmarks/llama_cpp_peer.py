@@ -13,7 +13,6 @@ import time
 from pathlib import Path
 
 import gguf
-import llama_cpp
 import numpy as np
 
 
@@ -60,6 +59,8 @@ def write_model(path: Path, config: dict) -> None:
 
 
 def main() -> None:
+    import llama_cpp
+
     job = json.loads(sys.argv[1])
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "model.gguf"

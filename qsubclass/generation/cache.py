@@ -157,7 +157,8 @@ def _growing(usual: type) -> type:
 def grow(layer: Any, dtype: torch.dtype | None) -> bool:
     """Make it a `Growing` layer, if we know how it appends. Returns whether it now is one."""
     if not isinstance(layer, Growing) and upstream.appends_plainly(layer):
-        layer.__class__ = _growing(type(layer))
+        usual: Any = type(layer)
+        layer.__class__ = _growing(usual)
         layer.begin(dtype)
     return isinstance(layer, Growing)
 

@@ -46,12 +46,13 @@ def make_plan(model: Any, paths: list[str], encoded: Any, cache_dtype: torch.dty
             try:
                 if any(len(some) != 1 for some in seen):
                     raise NotImplementedError("it is not called once in each step")
-                call = probe.call_of(*(some[0] for some in seen), cache_dtype)  # type: ignore[call-arg]
+                (small,), (large,), (unpadded,) = seen
+                call = probe.call_of(small, large, unpadded, cache_dtype)
             except (NotImplementedError, ValueError) as error:
                 plan.left[path] = first_line(error)
                 continue
             if forward == STEP or not _is_recurrent(call):
-                kinds.setdefault(_describe(call, seen[0][0]), (call, {}))[1][path] = seen[0][0]
+                kinds.setdefault(_describe(call, small), (call, {}))[1][path] = small
         _compile(kinds, plan)
         waiting = [path for path in waiting if path not in plan.blocks]
     plan.left = {path: why for path, why in plan.left.items() if path not in plan.blocks}

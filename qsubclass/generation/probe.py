@@ -28,6 +28,7 @@ from qsubclass.generation.calls import (
 )
 from qsubclass.generation.fingerprint import CallRecorder, state_of
 from qsubclass.generation.weights import named_weights
+from qsubclass.tensor import AffineQuantizedTensor
 
 
 class Script(NamedTuple):
@@ -144,9 +145,7 @@ class Seen:
                 parts += [(number, name, part, part.layers) for name, part in found.items()]
         for number, name, part, layers in parts:
             part.layers = _Layers(layers)
-            part.layers.taken = lambda i, at=(number, name), all=layers: self._take(
-                Place(*at, i), all[i]
-            )
+            part.layers.taken = partial(self._take_layer, Place(number, name), layers)
         own = state_of([self.block], quick=True)
         try:
             with self.recorder:
@@ -173,6 +172,9 @@ class Seen:
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         self.versions |= {id(t): t._version for t in tensors if id(t) not in self.versions}
         return tensors
+
+    def _take_layer(self, cache: Place, layers: list[Any], index: int) -> None:
+        self._take(cache._replace(index=index), layers[index])
 
     def _take(self, place: Place, one: Any) -> None:
         if place in self.places:
@@ -256,6 +258,9 @@ def call_of(a: Seen, b: Seen, unpadded: Seen, cache_dtype: torch.dtype | None) -
     """From a block's calls in each script. Raises if no package could stand in for it."""
     if fault := a.fault or b.fault:
         raise NotImplementedError(fault)
+    for name, weight in named_weights(a.block).items():
+        if type(weight) not in (Tensor, nn.Parameter, AffineQuantizedTensor) or not weight.is_cpu:
+            raise NotImplementedError(f"its {name} is a {type(weight).__name__} on {weight.device}")
     if (a.names, a.structure, a.places) != (b.names, b.structure, b.places):
         raise NotImplementedError("its arguments change from call to call")
     if not isinstance(a.leaves[0], Tensor) or a.structure[1] is not None or a.leaves[0].dim() < 2:

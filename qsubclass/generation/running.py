@@ -43,6 +43,8 @@ class Shared:
         self.checked: dict[Any, Any] = {}
         """By their ids, the arguments checked in this forward: most blocks get the same ones"""
         self.grown: list[Growing] = []
+        self.runs_ahead = True
+        """Until the model first does something else between two blocks"""
 
 
 class Compiled:
@@ -80,6 +82,7 @@ class Compiled:
             if same and not layer.loose and layer.extent() == extent:
                 layer.extend(count, layer.form)
                 return result
+            self._shared.runs_ahead = False
         if (read := checked.get(key)) is None:
             read = checked[key] = _Arguments(call, values, tuple(kwargs))
         if not read.fit or (found := self._find(read.holders)) is None:
@@ -113,7 +116,8 @@ class Compiled:
                 marker = checked[span] = torch.empty(span, dtype=torch.bool, device="cpu")
             inputs.append(marker)
         outputs = planned.package.run([*inputs, *arguments[0], *state, *self._weights])
-        if self.next and before and layer.end == before[1][1] + count:
+        in_place = self.next and before and layer.end == before[1][1] + count
+        if in_place and self._shared.runs_ahead:
             self._run_ahead(outputs[0], key, read.holders, before, [marker, *arguments[0]])
         if self._is_plain:
             return outputs[0]

@@ -48,9 +48,8 @@ def _detour(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 def _is_free(module: nn.Module) -> bool:
     """Whether its calls are ours to take: `module.compile()` uses the same attribute."""
-    return getattr(
-        vars(module).get(upstream.DETOUR), "func", vars(module).get(upstream.DETOUR)
-    ) in (None, _detour)
+    detour = vars(module).get(upstream.DETOUR)
+    return detour is None or getattr(detour, "func", None) is _detour
 
 
 class Session:
@@ -182,12 +181,8 @@ class _Engine:
 
     def _plan(self, blocks: dict[str, nn.Module], encoded: Any) -> Plan:
         model, plans = self._model, self._plans
-        state = (
-            type(model),
-            tuple(blocks),
-            state_of([*blocks.values(), model.config]),
-            self._cache_dtype,
-        )
+        modules = state_of([*blocks.values(), model.config])
+        state: Any = type(model), tuple(blocks), modules, encoded is None, self._cache_dtype
         if (plan := plans.get(state)) is None:
             with _planning, torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng([]):
                 try:

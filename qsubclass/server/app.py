@@ -125,7 +125,8 @@ class _Worker:
         if asked.stream:
             usage = bool(asked.stream_options and asked.stream_options.include_usage)
             return StreamingResponse(reply.events(pieces, usage), media_type="text/event-stream")
-        whole, hung_up = map(asyncio.ensure_future, (reply.whole(pieces), request.receive()))
+        whole = asyncio.ensure_future(reply.whole(pieces))
+        hung_up: Any = asyncio.ensure_future(request.receive())
         try:
             await asyncio.wait([whole, hung_up], return_when=asyncio.FIRST_COMPLETED)
             return whole.result() if whole.done() else Response(status_code=499)

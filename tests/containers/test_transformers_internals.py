@@ -83,9 +83,8 @@ def test_the_parts_of_generate_that_the_decoding_loop_uses():
         return generating.own_loop(model, *arguments, **inputs)
 
     expected = model.generate(ids, max_new_tokens=2)
-    generating.edit_logits_processors(model, lambda processors: seen.append("edit") or processors)
     assert torch.equal(model.generate(ids, max_new_tokens=2, custom_generate=loop), expected)
-    assert seen[0] == "edit" and seen[1].logits[0, -1].argmax() == expected[0, 3]
+    assert seen[0].logits[0, -1].argmax() == expected[0, 3]
     model(ids, output_hidden_states=True)
     assert not generating.has_foreign_hooks(model.model.layers[0])
 
@@ -160,13 +159,48 @@ def test_who_takes_a_dynamic_cache():
 
 
 @torch.no_grad()
-def test_a_step_gets_the_logits_that_generate_does():
-    model, inputs = families.llama(), families.padded(families.sentences(3, 6), "left")
-    options = {"max_new_tokens": 2, "return_dict_in_generate": True, "output_logits": True}
-    expected = model.generate(**inputs, **options)
-    ids, mask = expected.sequences[:, :7], (expected.sequences[:, :7] != 0).long()
-    cache = hf.DynamicCache(config=model.config)
-    for (start, end), logits in zip([(0, 6), (6, 7)], expected.logits, strict=True):
-        step = generating.step_inputs(model, ids[:, start:end], mask[:, :end], cache)
-        assert step[generating.cache_argument(model)] is cache
-        torch.testing.assert_close(model(**step).logits[:, 0], logits)
+def test_forwards_give_the_logits_of_one_long_call():
+    model, ids = families.llama(), torch.stack(families.sentences(8, 8))
+    outputs = generating.forwards(model, {"input_ids": ids[:, :5]}, ids, (5, 1, 2))
+    logits = torch.stack([output.logits[:, -1] for output in outputs], 1)
+    torch.testing.assert_close(logits, model(ids).logits[:, [4, 5, 7]])
+    assert generating.cache_argument(model) in ("cache", "past_key_values")
+
+
+def test_a_detour_takes_a_modules_calls_and_is_not_copied():
+    layer, x = torch.nn.Identity(), torch.ones(1)
+    vars(layer)[generating.DETOUR] = torch.neg
+    assert (layer(x), generating.call_plainly(layer, x), copy.deepcopy(layer)(x)) == (-1, 1, 1)
+    layer.register_forward_hook(print), layer.register_forward_pre_hook(print)
+    assert all(vars(layer)[name] for name in generating.HOOKS)
+    with torch.nn.modules.module.register_module_forward_pre_hook(print):
+        assert generating.has_global_hooks()
+    assert not generating.has_global_hooks()
+
+
+def test_the_layers_of_a_cache():
+    full, sliding = hf.DynamicLayer(), hf.cache_utils.DynamicSlidingWindowLayer(4)
+    (recurrent,) = hf.DynamicCache(config=mamba().config).layers
+    for ask in (generating.appends_plainly, generating.has_only_keys):
+        assert list(map(ask, (full, sliding, recurrent))) == [True, True, False]
+    assert (generating.window_of(full), generating.window_of(sliding)) == (None, 4)
+    assert type(full).crop is generating.plain_crop() is not type(sliding).crop
+    generating.initialize(sliding, torch.empty(0))
+    assert sliding.is_initialized and vars(sliding).keys() >= set(generating.KEY_FIELDS)
+    assert not generating.records_past(sliding)
+    sliding.activate_past_recording()
+    assert generating.records_past(sliding)
+    own, cross = hf.DynamicCache(), hf.DynamicCache()
+    assert list(generating.parts_of(hf.EncoderDecoderCache(own, cross)).values()) == [own, cross]
+    assert not generating.parts_of(hf.StaticCache(families.llama().config, 4))
+
+
+def test_what_a_call_of_generate_will_use():
+    model = families.llama()
+    model.generation_config.num_beams = 3
+    config = generating.settled(model, {"do_sample": True, "input_ids": None})
+    assert (config.num_beams, config.do_sample) == (3, True)
+    assert generating.has_usual(model)
+    model.prepare_inputs_for_generation = print
+    assert not generating.has_usual(model) and generating.has_usual(model, "_sample")
+    assert "sdpa_attention_forward" in [f.__name__ for f in generating.attention_functions()]

@@ -205,6 +205,29 @@ def test_a_compiler_that_fails_costs_a_warning(monkeypatch):
     assert [one.category for one in caught].count(FallbackWarning) == 1
 
 
+def test_another_librarys_weights_stay_out_of_a_package():
+    ao = pytest.importorskip("torchao.quantization")
+    model = families.llama(initializer_range=0.2)
+    quantize_(model, {"*.1.mlp": ao.Int8WeightOnlyConfig(), "*": int4_weight_only(32)})
+    compile_(model)
+    with pytest.warns(FallbackWarning, match=r"layers\.1.* its mlp\.gate_proj\.weight is a"):
+        both(model)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_work_between_blocks_is_not_skipped(in_place):
+    model, inputs = llama(num_hidden_layers=3), padded(sentences(6))
+    both(model, inputs)  # so the plan expects each block to take the last one's result
+
+    class Steering(nn.ModuleList):
+        def __getitem__(self, _):
+            shifted = torch.Tensor.add_ if in_place else torch.add
+            return [lambda x, block=block, **k: block(shifted(x, 0.5), **k) for block in self]
+
+    model.model.layers.__class__ = Steering
+    both(model, inputs)
+
+
 def test_the_cache_is_freed_when_the_call_returns():
     model = llama()
     both(model)

@@ -188,8 +188,9 @@ generate
   --top-p
   --top-k
   --seed
+  --draft
   --no-compile
-  --cache-dtype of ['float32', 'float16', 'bfloat16']
+  --cache-dtype of ['float32', 'float16', 'bfloat16', 'int8']
   --device
 chat
   MODEL (required)
@@ -201,8 +202,25 @@ chat
   --top-p
   --top-k
   --seed
+  --draft
   --no-compile
-  --cache-dtype of ['float32', 'float16', 'bfloat16']
+  --cache-dtype of ['float32', 'float16', 'bfloat16', 'int8']
+  --device
+serve
+  MODEL (required)
+  --json
+  --debug
+  --host = 127.0.0.1
+  --port = 8000
+  --max-new-tokens = 1024
+  --system
+  --temperature
+  --top-p
+  --top-k
+  --seed
+  --draft
+  --no-compile
+  --cache-dtype of ['float32', 'float16', 'bfloat16', 'int8']
   --device
 convert
   MODEL (required)
