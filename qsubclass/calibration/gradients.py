@@ -26,6 +26,7 @@ from qsubclass.calibration.upstream import attention_body
 from qsubclass.calibration.weights import MatrixId, Product, Weight, WeightTracker
 from qsubclass.kernels import dense
 
+_MIXES = 8
 _STANDS_OUT, _MOST, _LEAST_SEQUENCES = 8.0, 512.0, 3
 
 
@@ -36,6 +37,8 @@ class Gradient:
     by_output: Tensor  # [N]
     tokens: int = 0
     by_position: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # positions, and ‖g‖²
+    mixed: dict[int, list[Tensor]] = field(default_factory=dict)
+    """By batch, for each use: [T, _MIXES], each token's g times the same few random signs"""
 
     def token_weights(self) -> dict[int, float]:
         """The positions whose gradient is many times the usual one, and how many times.
@@ -90,6 +93,7 @@ def measure_gradients(
             torch.default_generator.manual_seed(batch.index)
             # A new one each time: a buffer that is written in place joins this batch's graph.
             sandbox = mode.sandbox = Sandbox(model)
+            mode.batch = batch.index
             with sandbox.entered(sandbox.fork()), saved_within(budget):
                 with mode:
                     result = model(*args, **kwargs)
@@ -131,6 +135,7 @@ class _Recorder(TorchFunctionMode):
     """Makes the products itself, so that autograd keeps neither their inputs nor their weights."""
 
     sandbox: Sandbox
+    batch: int
 
     def __init__(self, weights: list[Weight], device: torch.device | None) -> None:
         super().__init__()
@@ -183,11 +188,17 @@ class _Recorder(TorchFunctionMode):
     ) -> None:
         # A norm gives a vanishing input a huge gradient, but no error in the weight reaches it.
         share = (2 * sizes / sizes.median().clamp(min=1e-30)).clamp(max=1) if len(sizes) else sizes
-        squares = g[real].float().mul_(share[:, None]).square_()
+        g = g[real].float().mul_(share[:, None])
+        signs = torch.randint(
+            2, (g.shape[1], _MIXES), generator=torch.Generator().manual_seed(0), device="cpu"
+        )
+        mixed = g @ (2.0 * signs - 1).to(g)
+        squares = g.square_()
         blank = Gradient(torch.zeros(g.shape[1], device="cpu"))
         total = self.found.products.setdefault(matrix, blank)
         total.by_output += squares.sum(0).cpu()
         total.tokens += len(squares)
+        total.mixed.setdefault(self.batch, []).append(mixed.cpu())
         if positions is not None:
             total.by_position.append((positions, squares.sum(1).cpu()))
 

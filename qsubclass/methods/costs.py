@@ -41,6 +41,15 @@ def amplification(factor: Factor) -> float:
     return inverse.square().sum().item() / len(inverse)
 
 
+def coherent_cost(factor: Factor, pulls: Tensor) -> float:
+    """Σ E[(v·d)²] over the columns v of `pulls` [K, R], for GPTQ's error d from unit roundings.
+
+    With v = Σ_t g_t·x_t, tokens whose errors push the output the same way add up before squaring.
+    """
+    pulls = pulls[factor.order]
+    return torch.linalg.solve_triangular(factor.feedback.T, pulls, upper=True).square().sum().item()
+
+
 class Choice(NamedTuple):
     bytes: int
     cost: float

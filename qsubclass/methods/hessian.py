@@ -33,6 +33,8 @@ class Factor(NamedTuple):
     ridge: float
     """What was added to H's diagonal"""
     damping: float
+    unseen: float
+    """What a unit of squared error in every column would cost on as many tokens that H lacks"""
 
 
 class Statistics:
@@ -145,7 +147,7 @@ class Statistics:
             while ladder[-1] < _MAX_DAMPING:
                 ladder.append(max(4 * ladder[-1], 0.01))
             fitted, held = (_reordered(part, backwards) for part in self._parts)
-            start = _best_damping(fitted, held, ladder, level)
+            start, unseen = _best_damping(fitted, held, ladder, level)
             hessian = fitted.add_(held)
             for step in ladder[start:]:
                 if (lower := _cholesky(hessian, step * level)) is not None:
@@ -155,7 +157,7 @@ class Statistics:
             roots = lower.diagonal().clone()
             feedback = lower.div_(roots).T.flip(0, 1).contiguous()
             pivots = roots.square().flip(0)
-            self._factors[damping] = Factor(order, feedback, pivots, step * level, step)
+            self._factors[damping] = Factor(order, feedback, pivots, step * level, step, unseen)
         return self._factors[damping]
 
 
@@ -166,15 +168,17 @@ def _held_out(start: int, count: int) -> Tensor:
     return positions // runs.clamp(max=_HELD_OUT_RUN) % 4 == 3
 
 
-def _best_damping(fitted: Tensor, held: Tensor, ladder: list[float], level: float) -> int:
-    """Which step of `ladder` would leave the least error on the held-out tokens.
+def _best_damping(
+    fitted: Tensor, held: Tensor, ladder: list[float], level: float
+) -> tuple[int, float]:
+    """The step of `ladder` that leaves the least error on held-out tokens, and `Factor.unseen`.
 
     GPTQ turns rounding errors e, which are as good as random, into weight errors L⁻¹·e. So random
     probes can stand in for a solve.
     """
     share = (fitted.trace() / (fitted.trace() + held.trace())).item()
     if not 0 < share < 1:
-        return 0
+        return 0, 0.0
     # The grid search fits a massive channel's weights closely, so their errors are small.
     diagonal = fitted.diagonal() + held.diagonal()
     sizes = (_OUTLIER * level / diagonal).clamp(max=1).sqrt()
@@ -192,7 +196,7 @@ def _best_damping(fitted: Tensor, held: Tensor, ladder: list[float], level: floa
             break
         if cost < 0.995 * least:
             best, least = index, cost
-    return best
+    return best, least / _PROBES / (1 - share) if least < float("inf") else 0.0
 
 
 def _best_regression(parts: Tensor, sketches: Tensor, least: float) -> tuple[float, float]:

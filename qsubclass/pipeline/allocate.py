@@ -41,8 +41,10 @@ def allocate(model: nn.Module, plan: Plan, costs: Mapping[str, list[float]]) -> 
     options = Options(plan)
     unmeasured = (task for task in options.grids if task.weight.name not in costs)
     guesses = {t.weight.name: _relative_errors(t, options.group_sizes(t)) for t in unmeasured}
-    if costs and guesses:  # a layer that the data never reached is taken for a usual one
-        usual = median(own[-1] for own in costs.values())
+    # A layer that the data or the gradient never reached is taken for a usual one. A layer of zeros
+    # costs nothing, and says nothing of the others.
+    if guesses and (known := [own[-1] for own in costs.values() if own[-1]]):
+        usual = median(known)
         guesses = {name: [usual * c / (own[-1] or 1) for c in own] for name, own in guesses.items()}
     return options.choose(model, {**guesses, **costs})
 

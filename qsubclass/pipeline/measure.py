@@ -1,5 +1,6 @@
 """The measure step: which tokens matter to each task, and what its errors will cost."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from statistics import fmean
@@ -15,7 +16,7 @@ from qsubclass.calibration.samples import Sample
 from qsubclass.calibration.scheduler import Pass
 from qsubclass.calibration.weights import MatrixId, Weight
 from qsubclass.diagnostics import progress, warn_once
-from qsubclass.methods.costs import amplification, cost_at_4_bits
+from qsubclass.methods.costs import amplification, coherent_cost, cost_at_4_bits
 from qsubclass.methods.hessian import Statistics
 from qsubclass.pipeline.allocate import Options
 from qsubclass.pipeline.memory import count_tokens
@@ -142,12 +143,15 @@ class _Costs:
     """By name, in the order of `group_sizes`"""
     _open: dict[MatrixId, Statistics] = field(default_factory=dict)
     _last: tuple[Any, Statistics] | None = None
+    _pulls: dict[MatrixId, list[Tensor]] = field(default_factory=dict)
     _amplified: dict[Weight, float] = field(default_factory=dict)
 
     def observe(self, matrix: MatrixId, samples: Iterable[Sample], as_before: bool) -> None:
         weight, by_position = matrix[0], self.token_weights.get(matrix[0], {})
         if as_before and self._last is not None and self._last[0] == by_position:
             self._open[matrix] = self._last[1]
+            for sample in samples:
+                self._pull(matrix, sample)
             return
         self._last = None
         if weight in self.tasks:
@@ -156,10 +160,20 @@ class _Costs:
                 self._open[matrix] = Statistics(k, self.device or weight.device)
             for sample in samples:
                 self._open[matrix].add(sample.weighted(by_position).inputs)
+                self._pull(matrix, sample)
             self._last = by_position, self._open[matrix]
+
+    def _pull(self, matrix: MatrixId, sample: Sample) -> None:
+        """Keep Σ_t x_t·(g_t's mixes), if the backward pass saw the same tokens."""
+        gradient = self.gradients.products.get(matrix) if self.gradients else None
+        uses = gradient.mixed.get(sample.batch, []) if gradient else []
+        if len(uses) == 1 and len(mixed := uses[0]) == len(sample.inputs):
+            pull = sample.inputs.T @ mixed.to(sample.inputs) / mixed.shape[1] ** 0.5
+            self._pulls.setdefault(matrix, []).append(pull)
 
     def settle(self, matrix: MatrixId) -> None:
         statistics, task = self._open.pop(matrix, None), self.tasks.get(matrix[0])
+        pulls = self._pulls.pop(matrix, [])
         if task is None or statistics is None or not statistics.hessian.diagonal().any():
             return
         values = self.replacement(matrix)
@@ -175,6 +189,14 @@ class _Costs:
         else:
             return
         pivots = (factor.pivots - factor.ridge).maximum(factor.pivots / 50)  # damping costs nothing
+        # The pivots read low on two counts. They come from the very tokens that were fitted. And
+        # they take tokens' errors to be independent, which those of alike frames of audio are not.
+        fitted = pivots.sum().item()
+        factors = [factor.unseen / fitted]
+        if pulls and self.gradients and (independent := rows.sum().item() * fitted):
+            coherent = coherent_cost(factor, torch.cat(pulls, 1)) / (2 * self.gradients.outputs)
+            factors.append(coherent / independent)
+        rows = rows * math.prod(max(one, 1) for one in factors)
         self._add(task, values, rows, pivots[factor.order.argsort()])
 
     def replacement(self, matrix: MatrixId) -> Tensor:

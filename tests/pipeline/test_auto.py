@@ -187,3 +187,29 @@ def test_equal_sizes_are_shared_out_as_well_as_by_trying_all(costs, spare):
     ours = [options[i] for options, i in zip(choices, share_out(choices, budget), strict=True)]
     assert sum(pick.bytes for pick in ours) <= budget
     assert sum(pick.cost for pick in ours) == pytest.approx(best)
+
+
+def test_a_last_layer_of_zeros_leaves_the_budget_to_the_others():
+    model = nn.Sequential(*(nn.Linear(64, 64, False) for _ in range(3)))
+    nn.init.zeros_(model[2].weight)
+    report = quantize_(model, gptq_auto(6), calibration=[torch.randn(200, 64)])
+    assert min(report["0"].bits, report["1"].bits) >= 6
+
+
+@torch.no_grad()
+def test_errors_of_alike_tokens_are_expected_to_add_up():
+    """Each sequence is one frame many times over, and the model takes their mean."""
+
+    class Pooling(nn.Sequential):
+        def forward(self, x):
+            return self[1](self[0](x).mean(1))
+
+    def frames(count):
+        return torch.randn(count, 1, 64) + 0.1 * torch.randn(count, 100, 64)
+
+    model, unseen = Pooling(nn.Linear(64, 64, False), nn.Linear(64, 64, False)), frames(500)
+    expected = model(unseen)
+    report = quantize_(model, gptq_auto(5.3), calibration=[frames(64) for _ in range(4)])
+    assert (report["0"].bits, report["1"].bits) == (5, 5)
+    error = ((model(unseen) - expected).norm() / expected.norm()).item() ** 2
+    assert 0.4 < sum(layer.cost for layer in report) / error < 2.5
