@@ -18,6 +18,8 @@ from qsubclass.generation import upstream
 from qsubclass.generation.cache import KEY_FIELDS, Heads
 
 HOLDER = "<holder>"
+UNREAD = "<unread>"
+"""A tensor that the block never looks at, such as another kind of block's shared keys"""
 Axis = int | tuple[int, int]
 """A length; or a size that varies, named by what it was in the two probes"""
 BATCH, TOKENS = (2, 3), (2, 4)
@@ -68,7 +70,7 @@ class Keys(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """How the model calls a kind of block. Each leaf is a Slot, HOLDER or a constant."""
+    """How the model calls a kind of block. Each leaf is a Slot, HOLDER, UNREAD or a constant."""
 
     names: tuple[str, ...]
     """Of the keyword arguments"""
@@ -155,7 +157,7 @@ def fitted(
     absent = []
     for slot, leaf in zip(slots, leaves, strict=True):
         if type(slot) is not Slot:
-            if slot is not leaf and not (is_holder(leaf) if slot is HOLDER else _same(slot, leaf)):
+            if slot is not leaf and not _stands_for(slot, leaf):
                 return None
             continue
         if leaf is None and slot.is_mask:
@@ -165,15 +167,20 @@ def fitted(
         tensors.append(leaf)
     for index, slot in absent:
         shape = [axis if type(axis) is int else sizes.get(axis) for axis in slot.axes]
-        if None in shape:
+        additive = slot.dtype.is_floating_point
+        if None in shape or (additive and causal):
             return None
-        mask = torch.ones(shape, dtype=slot.dtype, device="cpu")  # type: ignore[arg-type]
+        mask = torch.full(shape, not additive, dtype=slot.dtype, device="cpu")  # type: ignore[arg-type]
         tensors[index] = mask.tril_() if causal and mask.dim() == 4 else mask
     return tensors
 
 
-def _same(constant: Any, value: Any) -> bool:
-    return type(constant) is type(value) and constant == value
+def _stands_for(slot: Any, value: Any) -> bool:
+    if slot is HOLDER:
+        return is_holder(value)
+    if slot is UNREAD:
+        return value is None or isinstance(value, Tensor)
+    return type(slot) is type(value) and slot == value
 
 
 def _fitted(slot: Slot, leaf: Any, sizes: dict[Any, int]) -> Tensor | None:

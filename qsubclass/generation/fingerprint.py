@@ -32,12 +32,15 @@ class CallRecorder(TorchFunctionMode):
         self.lines = [self._add(tensor) for tensor in inputs]
         self._expected: dict[int, Tensor] = {}
         self.paused = self.silent = False
+        self.read: set[int] = set()
+        """The ids of all that any call was given"""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         if self.paused or self.silent:
             return result
+        self.read.update(map(id, pytree.tree_leaves((args, kwargs))))
         made = [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor)]
         if not (made or func is Tensor.__setitem__):
             return result

@@ -15,6 +15,7 @@ from qsubclass.generation.calls import (
     BATCH,
     HOLDER,
     TOKENS,
+    UNREAD,
     Axis,
     Call,
     Keys,
@@ -317,9 +318,10 @@ def _slot(seen: Seen, x: Any, y: Any, unpadded: Any) -> Any:
         return HOLDER
     if not (isinstance(x, Tensor) and isinstance(y, Tensor)):
         return _constant(x, y)
+    if id(x) not in seen.recorder.read and x is not seen.leaves[0]:
+        return UNREAD
     axes = tuple(_axis(m, n) for m, n in zip(x.shape, y.shape, strict=True))
-    is_mask = unpadded is None and not x.is_floating_point()
-    return Slot(axes, x.dtype, is_mask, id(x) in seen.written)
+    return Slot(axes, x.dtype, unpadded is None, id(x) in seen.written)
 
 
 def _axis(m: int, n: int) -> Axis:

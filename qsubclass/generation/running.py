@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from qsubclass.generation import upstream, weights
 from qsubclass.generation.cache import Growing, grow
 from qsubclass.generation.calls import (
+    BATCH,
+    TOKENS,
     Call,
     Place,
     entries,
@@ -87,7 +89,8 @@ class Compiled:
             read = checked[key] = _Arguments(call, values, tuple(kwargs))
         if not read.fit or (found := self._find(read.holders)) is None:
             return NotImplemented
-        (batch, count), sizes, layers = read.size, [], []
+        (batch, count), layers = read.size, []
+        sizes: dict[Any, int] = {BATCH: batch, TOKENS: count}
         for keys in call.keys:
             layer, form = found[keys.place], (batch, keys.heads, keys.dtype)
             if not isinstance(layer, Growing):
@@ -98,14 +101,19 @@ class Compiled:
             miscounts = keys.counts and layer.get_seq_length() + count != visible
             if miscounts or layer.stored_dtype != keys.stored_dtype or not layer.can_hold(form):
                 return NotImplemented
-            sizes.append(visible)
+            axis = keys.visible
+            if visible != (axis if type(axis) is int else sizes.setdefault(axis, visible)):
+                return NotImplemented
             layers.append((layer, form, visible))
-        if (arguments := read.fitted(tuple(sizes), planned.takes_prompts)) is None:
+        if (state := self._state(found, sizes)) is None:
             return NotImplemented
-        if (state := self._state(found, known := dict(arguments[1]))) is None:
+        is_prompt = {visible for _, _, visible in layers} == {count} and not call.state
+        if (arguments := read.fitted(sizes, is_prompt and planned.takes_prompts)) is None:
             return NotImplemented
         condition = planned.package.condition
-        if condition and not holds(condition, {name_of(axis): n for axis, n in known.items()}):
+        if condition and not holds(
+            condition, {name_of(axis): n for axis, n in arguments[1].items()}
+        ):
             return NotImplemented
 
         inputs = [hidden.contiguous()]
@@ -186,24 +194,20 @@ class _Arguments:
         self._call, self._values, self.size = call, values, call.sizes_in(values[0])
         self._fitted: dict[Any, Any] = {}
 
-    def fitted(self, visible: tuple[int, ...], causal: bool) -> Any:
-        """The tensors after the hidden states, and the sizes; or None."""
-        key = visible, causal
+    def fitted(self, sizes: dict[Any, int], causal: bool) -> Any:
+        """The tensors after the hidden states, and every size; or None.
+
+        `causal`: whether several tokens that come without a mask are to get a causal one.
+        """
+        key = causal, *sizes.items()
         if key not in self._fitted:
-            self._fitted[key] = self._fit(visible, causal)
+            self._fitted[key] = self._fit(dict(sizes), causal)
         return self._fitted[key]
 
-    def _fit(self, visible: tuple[int, ...], causal: bool) -> Any:
-        call, sizes, count = self._call, dict[Any, int](), self.size[1]
-        for keys, size in zip(call.keys, visible, strict=True):
-            if size != (
-                keys.visible if type(keys.visible) is int else sizes.setdefault(keys.visible, size)
-            ):
-                return None
-        pairs = zip(call.leaves, self.leaves, strict=True)
-        if count > 1 and any(leaf is None and getattr(x, "is_mask", False) for x, leaf in pairs):
-            is_prompt = set(visible) == {count}
-            if not (causal and is_prompt and count <= _LONGEST_PROMPT and not call.state):
-                return None
-        tensors = fitted(call.leaves, self.leaves, sizes, causal=count > 1)
+    def _fit(self, sizes: dict[Any, int], causal: bool) -> Any:
+        count, pairs = self.size[1], zip(self._call.leaves, self.leaves, strict=True)
+        lacks_mask = any(leaf is None and getattr(slot, "is_mask", False) for slot, leaf in pairs)
+        if lacks_mask and count > 1 and not (causal and count <= _LONGEST_PROMPT):
+            return None
+        tensors = fitted(self._call.leaves, self.leaves, sizes, causal=count > 1)
         return None if tensors is None else (tensors[1:], sizes)

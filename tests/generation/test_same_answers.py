@@ -143,6 +143,20 @@ def test_a_branch_on_the_length_is_followed(runs):
     assert 0 < len(runs) < 16
 
 
+@pytest.mark.filterwarnings("error::qsubclass.FallbackWarning")
+def test_shared_keys_stay_fast_past_their_window(runs):
+    sizes = {"head_dim": 16, "global_head_dim": 16, "hidden_size_per_layer_input": 8}
+    kinds = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
+    shapes = families.DECODER | {"num_hidden_layers": 4, "vocab_size_per_layer_input": 96}
+    model = hf.Gemma4ForCausalLM(hf.Gemma4TextConfig(**shapes, **sizes, **kinds, sliding_window=20))
+    quantize_(model.eval(), int4_weight_only(32))
+    compile_(model)
+    both(model)
+    runs.clear()
+    both(model, padded(sentences(18)))
+    assert len(runs) >= 4 * 7
+
+
 def test_hidden_states_are_returned():
     model = llama()
     with pytest.warns(FallbackWarning, match="output_hidden_states"):
