@@ -25,6 +25,7 @@ from qsubclass.generation.calls import (
 from qsubclass.generation.packages import Package, holds
 
 _LONGEST_PROMPT = 2048  # past this, attention without a mask is faster, and needs no T x T memory
+_ONE_TENSOR = (Tensor,), (tuple, None, (list,))  # as a result, and no state that is replaced
 
 
 @dataclass
@@ -56,13 +57,10 @@ class Compiled:
         self._planned, self._shared, self._weights = planned, shared, weights.flatten(block)
         self._appended = [keys.place for keys in planned.call.keys]
         call = planned.call
-        self._is_plain = call.results == (Tensor,) and call.result_structure == (
-            tuple,
-            None,
-            (list,),
-        )
+        self._is_plain = (call.results, call.result_structure) == _ONE_TENSOR
         only_keys = len(call.keys) == len(planned.places) == 1 and not call.state
-        self._is_simple = self._is_plain and only_keys and not planned.package.condition
+        writes = any(getattr(leaf, "is_written", False) for leaf in call.leaves)
+        self._is_simple = self._is_plain and only_keys and not (writes or planned.package.condition)
         self.next: Compiled | None = None
 
     def precede(self, other: "Compiled") -> None:
@@ -77,44 +75,33 @@ class Compiled:
         hidden = values[0]
         if type(hidden) is not Tensor or hidden.dim() != len(call.leaves[0].axes):
             return NotImplemented
-        key = call, hidden.shape, hidden.dtype, *kwargs, *map(id, values[1:])
-        if (ahead := checked.pop(self, None)) is not None:
-            expected, version, its_key, layer, extent, count, result = ahead
-            same = hidden is expected and hidden._version == version and key == its_key
-            if same and not layer.loose and layer.extent() == extent:
-                layer.extend(count, layer.form)
-                return result
-            self._shared.runs_ahead = False
+        key = (
+            call,
+            hidden.shape,
+            hidden.dtype,
+            hidden.is_contiguous(),
+            *kwargs,
+            *map(id, values[1:]),
+        )
+        if self in checked and (result := self._take_guess(hidden, key)) is not None:
+            return result
         if (read := checked.get(key)) is None:
             read = checked[key] = _Arguments(call, values, tuple(kwargs))
         if not read.fit or (found := self._find(read.holders)) is None:
             return NotImplemented
-        (batch, count), layers = read.size, []
+        batch, count = read.size
         sizes: dict[Any, int] = {BATCH: batch, TOKENS: count}
-        for keys in call.keys:
-            layer, form = found[keys.place], (batch, keys.heads, keys.dtype)
-            if not isinstance(layer, Growing):
-                if not grow(layer, keys.stored_dtype):
-                    return NotImplemented
-                self._shared.grown.append(layer)
-            visible = layer.visible(count)
-            miscounts = keys.counts and layer.get_seq_length() + count != visible
-            if miscounts or layer.stored_dtype != keys.stored_dtype or not layer.can_hold(form):
-                return NotImplemented
-            axis = keys.visible
-            if visible != (axis if type(axis) is int else sizes.setdefault(axis, visible)):
-                return NotImplemented
-            layers.append((layer, form, visible))
+        if (layers := self._layers(found, sizes)) is None:
+            return NotImplemented
         if (state := self._state(found, sizes)) is None:
             return NotImplemented
         is_prompt = {visible for _, _, visible in layers} == {count} and not call.state
         if (arguments := read.fitted(sizes, is_prompt and planned.takes_prompts)) is None:
             return NotImplemented
-        condition = planned.package.condition
-        if condition and not holds(
-            condition, {name_of(axis): n for axis, n in arguments[1].items()}
-        ):
-            return NotImplemented
+        if condition := planned.package.condition:
+            named = {name_of(axis): size for axis, size in arguments[1].items()}
+            if not holds(condition, named):
+                return NotImplemented
 
         inputs = [hidden.contiguous()]
         for layer, form, visible in layers:
@@ -125,7 +112,8 @@ class Compiled:
             inputs.append(marker)
         outputs = planned.package.run([*inputs, *arguments[0], *state, *self._weights])
         in_place = self.next and before and layer.end == before[1][1] + count
-        if in_place and self._shared.runs_ahead:
+        # An inference tensor does not tell whether the model has changed it in place.
+        if in_place and self._shared.runs_ahead and not outputs[0].is_inference():
             self._run_ahead(outputs[0], key, read.holders, before, [marker, *arguments[0]])
         if self._is_plain:
             return outputs[0]
@@ -160,13 +148,40 @@ class Compiled:
         for (block, layer, _), x, y in zip(steps, results, results[1:], strict=False):
             self._shared.checked[block] = x, x._version, key, layer, extent, count, y
 
+    def _take_guess(self, hidden: Tensor, key: Any) -> Tensor | None:
+        """What `_run_ahead` computed for this block, if this is the call that it expected."""
+        expected, version, its_key, layer, extent, count, result = self._shared.checked.pop(self)
+        same = hidden is expected and hidden._version == version and key == its_key
+        if not same or layer.loose or layer.extent() != extent:
+            self._shared.runs_ahead = False
+            return None
+        layer.extend(count, layer.form)
+        return result
+
+    def _layers(self, found: list[Any], sizes: dict[Any, int]) -> list[Any] | None:
+        """(layer, form, visible positions) of each that the block appends to, if all fit."""
+        layers, count = [], sizes[TOKENS]
+        for keys in self._planned.call.keys:
+            layer, form = found[keys.place], (sizes[BATCH], keys.heads, keys.dtype)
+            if not isinstance(layer, Growing):
+                if not grow(layer, keys.stored_dtype):
+                    return None
+                self._shared.grown.append(layer)
+            visible, axis = layer.visible(count), keys.visible
+            if (
+                visible != (axis if type(axis) is int else sizes.setdefault(axis, visible))
+                or (keys.counts and layer.get_seq_length() + count != visible)
+                or layer.stored_dtype != keys.stored_dtype
+                or not layer.can_hold(form)
+            ):
+                return None
+            layers.append((layer, form, visible))
+        return layers
+
     def _find(self, holders: list[Any]) -> list[Any] | None:
         try:
             return [place.find(holders) for place in self._planned.places]
-        except (
-            IndexError,
-            AttributeError,
-        ):  # a cache without a config adds its layers as they come
+        except (IndexError, AttributeError):  # a cache without a config starts with no layers
             return None
 
     def _state(self, found: list[Any], sizes: dict[Any, int]) -> list[Tensor] | None:

@@ -157,6 +157,15 @@ def test_shared_keys_stay_fast_past_their_window(runs):
     assert len(runs) >= 4 * 7
 
 
+def test_inference_mode_then_a_turn_outside_it(runs):
+    model = llama()
+    with torch.inference_mode():
+        first = both(model)
+    ids = torch.cat([first.sequences, sentences(2)[0][None]], 1)
+    second = model.generate(**padded(ids), past_key_values=cache_of(first), **OPTIONS)
+    assert runs and torch.equal(second.sequences, both(model, padded(ids)).sequences)
+
+
 def test_hidden_states_are_returned():
     model = llama()
     with pytest.warns(FallbackWarning, match="output_hidden_states"):
