@@ -72,7 +72,7 @@ def cache_of(output):
         ({}, {"num_beams": 3}),
         ({}, {"stopping_criteria": [lambda ids, *_, **__: torch.tensor([int(ids.shape[1] > 9)])]}),
     ],
-    ids=str,
+    ids=lambda settings: "-".join(settings),
 )
 def test_calls_that_stay_fast(changes, options, runs):
     model = llama(**changes)
