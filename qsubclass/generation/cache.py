@@ -86,9 +86,13 @@ class Growing:
             for t, (h, d) in zip(self.loose, heads, strict=True)
         )
 
+    def has_room(self, count: int) -> bool:
+        """Whether `extend` will leave what it holds where it is."""
+        return self.loose is None and self.end + count < self.capacity
+
     def extend(self, count: int, form: tuple[int, Heads, torch.dtype]) -> list[Tensor]:
         """The buffers, in which the `count` positions before `end` are now to be written."""
-        if self.loose is not None or self.end + count >= self.capacity:
+        if not self.has_room(count):
             self._make_room(count, form)
         self.end += count
         if self.window:

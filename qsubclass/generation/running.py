@@ -105,15 +105,14 @@ class Compiled:
 
         inputs = [hidden.contiguous()]
         for layer, form, visible in layers:
-            before = layer.loose is None and (type(layer), layer.extent())
+            before = layer.has_room(count) and (type(layer), layer.extent())
             inputs += layer.extend(count, form)
             if (marker := checked.get(span := (layer.end, visible, 0))) is None:
                 marker = checked[span] = torch.empty(span, dtype=torch.bool, device="cpu")
             inputs.append(marker)
         outputs = planned.package.run([*inputs, *arguments[0], *state, *self._weights])
-        in_place = self.next and before and layer.end == before[1][1] + count
         # An inference tensor does not tell whether the model has changed it in place.
-        if in_place and self._shared.runs_ahead and not outputs[0].is_inference():
+        if self.next and before and self._shared.runs_ahead and not outputs[0].is_inference():
             self._run_ahead(outputs[0], key, read.holders, before, [marker, *arguments[0]])
         if self._is_plain:
             return outputs[0]

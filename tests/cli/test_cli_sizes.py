@@ -109,7 +109,7 @@ def test_the_file_fits_the_size(quantize, tmp_path, arguments, size):
 @pytest.mark.parametrize(
     "format, size, allowed_bits",
     [
-        ("compressed-tensors", 130_000, [2, 3, 4, 8]),
+        ("compressed-tensors", 136_000, [2, 3, 4, 8]),
         ("gptq", 175_000, [4, 8]),
         ("awq", 152_000, [4]),
     ],

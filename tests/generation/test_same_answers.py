@@ -166,6 +166,12 @@ def test_inference_mode_then_a_turn_outside_it(runs):
     assert runs and torch.equal(second.sequences, both(model, padded(ids)).sequences)
 
 
+@pytest.mark.parametrize("changes", [{}, {"sliding_window": 12}], ids=str)
+def test_the_buffers_fill_up_again_and_again(changes, monkeypatch):
+    monkeypatch.setattr(cache, "_LEAST_ROOM", 3)
+    both(llama(num_hidden_layers=3, **changes), max_new_tokens=40, min_new_tokens=40)
+
+
 def test_hidden_states_are_returned():
     model = llama()
     with pytest.warns(FallbackWarning, match="output_hidden_states"):
