@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -45,7 +46,8 @@ class Shared:
     def __init__(self) -> None:
         self.checked: dict[Any, Any] = {}
         """By their ids, the arguments checked in this forward: most blocks get the same ones"""
-        self.grown: list[Growing] = []
+        self.grown: WeakSet[Growing] = WeakSet()
+        """Weakly, since a call may make many caches, as for the segments of a long recording"""
         self.runs_ahead = True
         """Until the model first does something else between two blocks"""
 
@@ -165,7 +167,7 @@ class Compiled:
             if not isinstance(layer, Growing):
                 if not grow(layer, keys.stored_dtype):
                     return None
-                self._shared.grown.append(layer)
+                self._shared.grown.add(layer)
             visible, axis = layer.visible(count), keys.visible
             if (
                 visible != (axis if type(axis) is int else sizes.setdefault(axis, visible))

@@ -84,8 +84,8 @@ class Session:
     def close(self) -> None:
         self.cleanup.close()
         self.engines.clear()
-        while self.shared.grown:
-            release(self.shared.grown.pop(), self.keeps_caches)
+        for layer in list(self.shared.grown):
+            release(layer, self.keeps_caches)
 
 
 @contextmanager
