@@ -88,7 +88,7 @@ def usable_device(device: Any, refusal: str = "device={!r} cannot be used") -> t
     try:
         return torch.empty(0, device=device).device
     except (AssertionError, RuntimeError, TypeError) as error:
-        raise ValueError(f"{refusal.format(device)}: {str(error).splitlines()[0]}") from None
+        raise ValueError(f"{refusal.format(device)}: {first_line(error)}") from None
 
 
 def table(rows: Sequence[Sequence[str]], left: Container[int]) -> list[str]:

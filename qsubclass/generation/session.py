@@ -64,9 +64,8 @@ class Session:
     def add(self, model: Any, plans: dict[Hashable, Plan], cache_dtype: torch.dtype | None) -> None:
         if id(model) not in self.engines and _is_free(model):
             engine = self.engines[id(model)] = _Engine(self, model, plans, cache_dtype)
-            self.cleanup.callback(
-                _handlers.reset, _handlers.set(_handlers.get({}) | {id(model): engine})
-            )
+            token = _handlers.set(_handlers.get({}) | {id(model): engine})
+            self.cleanup.callback(_handlers.reset, token)
             self.divert(model)
 
     def divert(self, module: nn.Module) -> None:
@@ -131,10 +130,8 @@ class _Engine:
             self._handlers = _handlers.get() | self._prepare(encoded)
         ids = kwargs.get("input_ids" if encoded is None else "decoder_input_ids")
         few = isinstance(ids, Tensor) and ids.numel() <= FEW_ROWS
-        forward, token = (
-            partial(upstream.call_plainly, model, *args, **kwargs),
-            _handlers.set(self._handlers),
-        )
+        forward = partial(upstream.call_plainly, model, *args, **kwargs)
+        token = _handlers.set(self._handlers)
         try:
             return with_team(forward) if self._as_team and self._is_step and few else forward()
         finally:

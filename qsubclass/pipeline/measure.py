@@ -15,7 +15,7 @@ from qsubclass.calibration.offload import OffloadBudget
 from qsubclass.calibration.samples import Sample
 from qsubclass.calibration.scheduler import Pass
 from qsubclass.calibration.weights import MatrixId, Weight
-from qsubclass.diagnostics import progress, warn_once
+from qsubclass.diagnostics import first_line, progress, warn_once
 from qsubclass.methods.costs import amplification, coherent_cost, cost_at_4_bits
 from qsubclass.methods.hessian import Statistics
 from qsubclass.pipeline.allocate import Options
@@ -98,7 +98,7 @@ def _measure(
     except torch.OutOfMemoryError:
         raise
     except (RuntimeError, NotImplementedError) as error:
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         warn_once(
             f"the model has no usable gradient ({cause}), so its layers are judged by the errors "
             "of their own outputs, which is less accurate."
