@@ -40,6 +40,7 @@ OUR_MODES = {
     "rounding": {},
     "weighted": {"weigh_tokens": True},
     "int8-head": {},
+    "rotated": {"rotate": True},
 }
 PEER_MODES = ("peer-symmetric", "peer-asymmetric")
 
@@ -187,7 +188,7 @@ def measure(mode, args):
         original = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
         head = original.get_output_embeddings()
         result |= score(model, scored, states, head)
-        if args.int8_activations and mode in OUR_MODES:
+        if args.int8_activations and (mode in OUR_MODES or mode.startswith("auto-")):
             round_activations_(model)
             result["int8 kl"] = score(model, scored, states, head)["kl"]
     if args.save and mode in PEER_MODES:

@@ -26,13 +26,14 @@ from qsubclass.layouts.marlin import MarlinLayout
 from qsubclass.layouts.plain import PlainLayout
 from qsubclass.layouts.tiled import TensorCoreTiledLayout
 from qsubclass.methods.budget import gptq_auto
-from qsubclass.methods.gptq import gptq_int4, gptq_intx
+from qsubclass.methods.gptq import gptq, gptq_int4, gptq_intx
 from qsubclass.methods.rounding import (
     int4_weight_only,
     int8_dynamic,
     int8_static,
     int8_weight_only,
     intx_weight_only,
+    rounding,
 )
 from qsubclass.pipeline.report import Report
 from qsubclass.storage.reading import CheckpointError
@@ -64,6 +65,7 @@ __all__ = [
     "drop_tied_copies_",
     "for_executorch",
     "from_pretrained",
+    "gptq",
     "gptq_auto",
     "gptq_int4",
     "gptq_intx",
@@ -78,6 +80,7 @@ __all__ = [
     "merge_adapters_",
     "quantize_",
     "quantize_pretrained",
+    "rounding",
     "save",
     "save_pretrained",
     "split_projections",

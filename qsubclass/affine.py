@@ -1,18 +1,26 @@
-"""The one formula, W[n, k] = (q[n, k] - z[n, g]) * s[n, g], on plain tensors.
+"""The one formula, W[n, k] = (T[q[n, k]] - z[n, g]) * s[n, g] - m[n, g], on plain tensors.
 
 Column k belongs to group g = k // group_size, or to g_idx[k] where that is given. A group size of
 -1 makes each row one group. The last group may be short. Scales may be negative.
+
+A plain weight has T[q] = q and no offsets m; `number_types.py` has the others. A weight of any type
+may be stored rotated: see `rotation.py`.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qsubclass.number_types import NumberType
+from qsubclass.rotation import Rotation
+
 BITS = (2, 3, 4, 5, 6, 8)
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_BY_ROW = ("codes", "scales", "zeros", "offsets", "outer")
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +38,31 @@ class Affine:
     bits: int
     group_size: int
     symmetric: bool
-    """Whether every zero point is 2^(bits - 1), so that none needs storing"""
+    """Whether every zero point is 2^(bits - 1), so that none needs storing. True with a `type`."""
+    type: NumberType | None = None
+    """None for plain integers. With one, `scales` holds the stored ones' float32 values."""
+    offsets: Tensor | None = None
+    """float32 [N, G], if the type has them"""
+    outer: Tensor | None = None
+    """float32 [N, blocks, 1 or 2]: the outer float of the scales, and that of the offsets"""
+    rotation: Rotation | None = None
+
+    @classmethod
+    def of_type(
+        cls,
+        type: NumberType,
+        codes: Tensor,
+        scales: Tensor,
+        group_size: int | None = None,
+        *,
+        zeros: Tensor | None = None,
+        offsets: Tensor | None = None,
+        outer: Tensor | None = None,
+    ) -> "Affine":
+        """From trusted tensors, whose scales and offsets are values that the type can store."""
+        zeros = torch.zeros_like(scales, dtype=torch.uint8) if zeros is None else zeros
+        grid = type.bits, group_size or type.group_size
+        return cls(codes, scales.float(), zeros, None, *grid, True, type, offsets, outer)
 
     @classmethod
     def of(
@@ -94,19 +126,45 @@ class Affine:
         """Blocks of rows that share their groups, as one matrix."""
         if len(blocks) == 1:
             return blocks[0]
-        joined = (
-            torch.cat(t) for t in zip(*((b.codes, b.scales, b.zeros) for b in blocks), strict=True)
-        )
-        codes, scales, zeros = joined
-        symmetric = all(block.symmetric for block in blocks)
-        return replace(blocks[0], codes=codes, scales=scales, zeros=zeros, symmetric=symmetric)
+        tensors = [block.by_row() for block in blocks]
+        joined: Any = {name: torch.cat([one[name] for one in tensors]) for name in tensors[0]}
+        return replace(blocks[0], **joined, symmetric=all(block.symmetric for block in blocks))
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether it is more than (q - z) * s."""
+        return self.type is not None or self.rotation is not None
+
+    def by_row(self) -> dict[str, Tensor]:
+        """The tensors whose first axis is the rows, by name."""
+        return {name: t for name in _BY_ROW if (t := getattr(self, name)) is not None}
 
     def map(self, fn: Callable[[Tensor], Tensor]) -> "Affine":
-        """With `fn` applied to the codes, the scales and the zeros."""
-        return replace(self, codes=fn(self.codes), scales=fn(self.scales), zeros=fn(self.zeros))
+        """With `fn` applied to each of those."""
+        changed: Any = {name: fn(tensor) for name, tensor in self.by_row().items()}
+        return replace(self, **changed)
+
+    def to(self, device: torch.device | str) -> "Affine":
+        moved = self.map(lambda tensor: tensor.to(device))
+        if rotation := self.rotation:
+            rotation = rotation._replace(signs=rotation.signs.to(device))
+        g_idx = None if self.g_idx is None else self.g_idx.to(device)
+        return replace(moved, rotation=rotation, g_idx=g_idx)
+
+    def outer_by_group(self) -> Tensor:
+        """[N, G, 1 or 2]: the outer floats of each group; ones if there are none."""
+        if self.type is None or self.outer is None:
+            return self.scales.new_ones((), dtype=torch.float32).expand(*self.scales.shape, 1)
+        return spread_outer(self.outer, self.type, self.group_size, self.scales.shape[1])
+
+    def scaled(self, factors: Tensor) -> "Affine":
+        """With each row times its factor, [N, 1]. The scales may no longer fit their type."""
+        offsets = None if self.offsets is None else self.offsets * factors
+        outer = None if self.outer is None else self.outer * factors[..., None]
+        return replace(self, scales=self.scales * factors, offsets=offsets, outer=outer)
 
     def reach(self) -> Tensor:
-        """max |q - z| in each group, int16 [N, G]."""
+        """max |q - z| in each group of a plain weight, int16 [N, G]."""
         groups = self.g_idx
         if groups is None:
             groups = consecutive_groups(self.codes.shape[1], self.group_size, self.codes.device)
@@ -121,7 +179,14 @@ class Affine:
         A grid may end a little beyond its weights, which for 65504 in float16 is infinity.
         """
         limit, sizes = torch.finfo(dtype).max, self.scales.abs().float()
-        if sizes.is_meta or sizes.max().item() * (1 << self.bits) <= limit:
+        most = (
+            512 * (self.rotation.block if self.rotation else 1) if self.is_wide else 1 << self.bits
+        )
+        if sizes.is_meta or sizes.max().item() * most <= limit:
+            return self
+        if self.is_wide:
+            if self.dequantize().abs().max() > limit:
+                raise ValueError(f"its values would overflow {dtype}: cast the model to bfloat16")
             return self
         largest = torch.full_like(sizes, limit) / self.reach().clamp(min=1)
         largest = (largest.view(torch.int32) & -0x10000).view(torch.float32)  # down to bfloat16
@@ -132,12 +197,29 @@ class Affine:
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The [N, K] matrix, computed in float32 or better and rounded once to `dtype`."""
-        work = torch.promote_types(dtype, torch.float32)
-        codes, zeros, scales = self.codes.to(work), self.zeros.to(work), self.scales.to(work)
+        weight = self.stored_values(torch.promote_types(dtype, torch.float32))
+        return (self.rotation.restore(weight) if self.rotation else weight).to(dtype).contiguous()
+
+    def stored_values(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The same as the inputs meet it after any rotation. `dtype` is float32 or better."""
+        if self.type is None:
+            levels = self.codes.to(dtype)
+        else:
+            table = self.type.table(self.codes.device).to(dtype)
+            levels = table.index_select(0, self.codes.flatten().int()).view(self.codes.shape)
+        zeros, scales = self.zeros.to(dtype), self.scales.to(dtype)
         if self.g_idx is not None:
-            return ((codes - zeros[:, self.g_idx]) * scales[:, self.g_idx]).to(dtype)
-        weight = (to_groups(codes, self.group_size) - zeros[..., None]) * scales[..., None]
-        return weight.flatten(1)[:, : codes.shape[1]].to(dtype).contiguous()
+            return (levels - zeros[:, self.g_idx]) * scales[:, self.g_idx]
+        weight = to_groups(levels, self.group_size).sub_(zeros[..., None]).mul_(scales[..., None])
+        if self.offsets is not None:
+            weight = weight.sub_(self.offsets[..., None])
+        return weight.flatten(1)[:, : levels.shape[1]]
+
+
+def spread_outer(outer: Tensor, type: NumberType, group_size: int, groups: int) -> Tensor:
+    """Outer floats [N, blocks, ...] as [N, groups, ...]."""
+    each = groups if type.block == -1 else type.block // group_size
+    return outer.unsqueeze(2).expand(-1, -1, each, *outer.shape[2:]).flatten(1, 2)[:, :groups]
 
 
 def _in_range(name: str, values: Tensor, limit: int) -> Tensor:
@@ -151,7 +233,7 @@ def _in_range(name: str, values: Tensor, limit: int) -> Tensor:
     return values
 
 
-def check_grid(bits: int, group_size: int) -> None:
+def check_grid(bits: int, group_size: int, of: NumberType | None = None) -> None:
     """Raise unless `bits` and `group_size` describe a grid that this library can hold."""
     if type(bits) is not int or bits not in BITS:
         raise ValueError(f"bits must be 2, 3, 4, 5, 6 or 8, not {bits!r}")
@@ -159,6 +241,11 @@ def check_grid(bits: int, group_size: int) -> None:
         raise ValueError(
             f"group_size must be a positive integer, or -1 for whole rows, not {group_size!r}"
         )
+    if of and bits != of.bits:
+        raise ValueError(f"{of.name} has {of.bits} bits, not {bits}")
+    if of and group_size != of.group_size and (not of.any_group or group_size % 32):
+        sizes = "that is a multiple of 32" if of.any_group else f"of {of.group_size}"
+        raise ValueError(f"{of.name} needs a group_size {sizes}, not {group_size}")
 
 
 def group_width(k: int, group_size: int) -> int:
@@ -266,3 +353,27 @@ def round_activations(x: Tensor, group_size: int, grid: Tensor | None = None) ->
     scales = groups.abs().amax(-1, keepdim=True) / 127.5
     codes = (groups / torch.where(scales == 0, 1.0, scales)).round().clamp(-128, 127)
     return (codes * scales).flatten(-2)[..., : x.shape[-1]]
+
+
+def round_to_small_floats(x: Tensor, kind: str, group_size: int, grid: Tensor | None) -> Tensor:
+    """What is left of x [..., K] after a trip through "fp8" or "nvfp4", in float32.
+
+    FP8 has one scale a token and weight group, or else `grid[0]`. NVFP4 has an FP8 scale for each
+    16 values, times `grid[0]`.
+    """
+    groups = to_groups(x.float(), 16 if kind == "nvfp4" else group_size)
+    largest = groups.abs().amax(-1, keepdim=True)
+    if kind == "nvfp4":
+        assert grid is not None
+        scales = _round_float(largest / 6 / grid[0], 3, -6, 448) * grid[0]
+    else:
+        scales = largest / 448 if grid is None else grid[0] + (largest - largest)
+    steps = groups / torch.where(scales == 0, 1.0, scales)
+    rounded = _round_float(steps, 1, 0, 6) if kind == "nvfp4" else _round_float(steps, 3, -6, 448)
+    return (rounded * scales + (groups - groups)).flatten(-2)[..., : x.shape[-1]]
+
+
+def _round_float(x: Tensor, mantissa_bits: int, least_exponent: int, most: float) -> Tensor:
+    x = x.clamp(-most, most)
+    step = torch.exp2(x.abs().log2().floor().clamp(min=least_exponent) - mantissa_bits)
+    return (x / step).round() * step

@@ -194,7 +194,7 @@ def _one_device(device: Any) -> torch.device:
 def save_pretrained(
     model: Any,
     path: PathLike,
-    format: str = "compressed-tensors",
+    format: str | None = None,
     *,
     max_shard_size: int = 5 * 10**9,
     tokenizer: Any = None,
@@ -206,8 +206,9 @@ def save_pretrained(
     other files stay.
 
     Args:
-        format: "compressed-tensors", "gptq", "gptq_v2", "awq" or "marlin"; or "gguf", which is
-            the one file `path/model.gguf`, for llama.cpp.
+        format: "compressed-tensors", "gptq", "gptq_v2", "awq" or "marlin"; "gguf", which is
+            the one file `path/model.gguf`, for llama.cpp; or "qsubclass", which holds any model. By
+            default, compressed-tensors where that holds the model, and otherwise our own.
         max_shard_size: In bytes. A GGUF file is never split.
         tokenizer: Is saved too. A GGUF file needs one, and by default takes the one that lies
             where the model was loaded from.

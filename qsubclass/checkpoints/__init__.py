@@ -13,11 +13,16 @@ from qsubclass.checkpoints.native import NativeSource
 from qsubclass.checkpoints.sink import Sink
 from qsubclass.checkpoints.source import Source
 from qsubclass.diagnostics import require
-from qsubclass.formats import format_named
+from qsubclass.formats import DEFAULT, UnfitError, format_named
+from qsubclass.formats.native import Native
 from qsubclass.storage.reading import PathLike
 
 # By name, since one needs an optional package.
-_SINKS = {"folder": "folder_sink:FolderSink", "gguf": "gguf.sink:GgufSink"}
+_SINKS = {
+    "folder": "folder_sink:FolderSink",
+    "gguf": "gguf.sink:GgufSink",
+    "native": "native_sink:NativeSink",
+}
 
 
 def open_source(name: PathLike, **options: Any) -> Source:
@@ -35,9 +40,20 @@ def sink_class(format: str) -> type[Sink]:
 
 
 def open_sink(
-    format: str, model: Any, tokenizer: Any = None, tensors: Mapping[str, Tensor] | None = None
+    format: str | None,
+    model: Any,
+    tokenizer: Any = None,
+    tensors: Mapping[str, Tensor] | None = None,
 ) -> Sink:
-    """A sink that must hold a tokenizer takes by default the one that lies with the model."""
+    """A sink that must hold a tokenizer takes by default the one that lies with the model.
+
+    Without a `format`: compressed-tensors where that holds the model, and otherwise our own.
+    """
+    if format is None:
+        try:
+            return open_sink(DEFAULT, model, tokenizer, tensors)
+        except UnfitError:
+            format = Native.name
     cls = sink_class(format)
     model = cls.checked(model)
     if tokenizer is None and cls.needs_tokenizer:

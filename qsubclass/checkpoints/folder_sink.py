@@ -1,6 +1,5 @@
 """Writing a transformers model in one of the field's formats."""
 
-import copy
 import json
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,10 +12,10 @@ from torch import Tensor, nn
 from qsubclass import runtimes
 from qsubclass.affine import BITS, group_count
 from qsubclass.bits import word_count
-from qsubclass.checkpoints import conversions, folders
+from qsubclass.checkpoints import conversions
 from qsubclass.checkpoints.conversions import Rows
+from qsubclass.checkpoints.folder_writing import write_folder
 from qsubclass.checkpoints.sink import Sink
-from qsubclass.diagnostics import require
 from qsubclass.formats import check_holds
 from qsubclass.formats.awq import ScaledActivation
 from qsubclass.formats.base import FolderFormat, Header, Layer, Slot
@@ -25,7 +24,6 @@ from qsubclass.formats.packing import each_matrix, header_of, matrix_of
 from qsubclass.formats.sizes import safetensors_bytes
 from qsubclass.models import info, upstream
 from qsubclass.runtimes.transformers import scale_dtype
-from qsubclass.storage import writing
 from qsubclass.tensor import AffineQuantizedTensor, modules
 
 _SMALLEST_GROUP = 32  # that gptq_auto chooses
@@ -90,17 +88,10 @@ class FolderSink(Sink):
         manifest = {"version": conversions.MANIFEST_VERSION, "weights": self._irregular}
         metadata = {conversions.MANIFEST_KEY: json.dumps(manifest)} if self._irregular else {}
 
-        replaced = (*folders.CHECKPOINT_FILES, *_tokenizer_files(self.tokenizer, folder))
-        with writing.replacing_files(folder, replaced) as scratch:
-            _write_configs(scratch, model, settings)
-            if format.side_config:
-                writing.write_json(scratch / format.side_config, settings)
-            _write_shards(scratch, stored, metadata, max_shard_size)
-            if upstream.has_own_code(model):
-                code = require("transformers.dynamic_module_utils", "transformers")
-                code.custom_object_save(model, scratch)
-            if self.tokenizer is not None:
-                self.tokenizer.save_pretrained(scratch)
+        side = {format.side_config: settings} if format.side_config else {}
+        write_folder(
+            folder, model, self.tokenizer, settings, stored, metadata, max_shard_size, side
+        )
 
     def _encode(self) -> dict[Layer, dict[str, Tensor]]:
         matrices = [m for w in self._weights for _ in w.stored for m in each_matrix(w.tensor)]
@@ -134,15 +125,6 @@ def _most_padding(header: Header, padded_zeros: bool) -> int:
     short_group = n * bool(k % _SMALLEST_GROUP)
     zeros = 4 * group_count(k, _SMALLEST_GROUP) * bool(n % 32) + short_group
     return codes + zeros * padded_zeros
-
-
-def _tokenizer_files(tokenizer: Any, folder: Path) -> tuple[str, ...]:
-    """What saving `tokenizer` makes stale. It may not write all that it was read from."""
-    if tokenizer is None:
-        return ()
-    origin = getattr(tokenizer, "name_or_path", "")
-    is_home = origin and Path(origin).resolve() == folder.resolve()
-    return folders.TEMPLATES if is_home else folders.TOKENIZER
 
 
 def _plan(model: Any, weights: Sequence[_Weight]) -> tuple[dict[Layer, Rows], dict[str, Any]]:
@@ -204,42 +186,3 @@ def _float_modules(model: Any, layers: Sequence[Layer]) -> list[str]:
     keys = (key for key, blank in upstream.to_checkpoint(model, blanks).items() if blank.dim() == 2)
     names.update(key.removesuffix(".weight") for key in keys if key.endswith(".weight"))
     return sorted(names)
-
-
-def _write_configs(folder: Path, model: Any, settings: dict[str, Any]) -> None:
-    config = copy.deepcopy(model.config)
-    for holder in (config, config.get_text_config()):
-        for key in folders.CONFIG_KEYS:
-            vars(holder).pop(key, None)
-    config.architectures, config.dtype = [type(model).__name__], model.dtype
-    info.untie_config_(model, config)
-    values = json.loads(config.to_json_string())
-    writing.write_json(folder / folders.CONFIG, {**values, folders.CONFIG_KEYS[0]: settings})
-    if model.can_generate():
-        file = folder / folders.GENERATION_CONFIG
-        model.generation_config.to_json_file(file, keys_to_pop=["compile_config"])
-
-
-def _write_shards(
-    folder: Path, tensors: dict[str, Tensor], metadata: dict[str, str], limit: int
-) -> None:
-    shards: list[dict[str, Tensor]] = [{}]
-    size, previous = 0, None
-    for key in sorted(tensors):
-        module = key.rpartition(".")[0]
-        # Some readers need a module's tensors in one file.
-        if shards[-1] and size + tensors[key].nbytes > limit and module != previous:
-            shards.append({})
-            size = 0
-        shards[-1][key], size, previous = tensors[key], size + tensors[key].nbytes, module
-    if len(shards) == 1:
-        writing.write_tensors(folder / folders.WEIGHTS, tensors, metadata)
-        return
-    weight_map = {}
-    for number, shard in enumerate(shards, 1):
-        name = f"model-{number:05}-of-{len(shards):05}.safetensors"
-        writing.write_tensors(folder / name, shard, metadata)
-        weight_map.update(dict.fromkeys(shard, name))
-    total = sum(tensor.nbytes for tensor in tensors.values())
-    index = {"metadata": {"total_size": total}, "weight_map": weight_map}
-    writing.write_json(folder / folders.INDEX, index)

@@ -11,6 +11,7 @@ from qsubclass.affine import BITS
 from qsubclass.cli import commands, generation
 from qsubclass.diagnostics import parse_size, printable
 from qsubclass.formats import DEFAULT, FORMATS
+from qsubclass.number_types import TYPES
 
 _MODEL = "a folder, a GGUF file, or a name on the Hugging Face Hub"
 _CACHE_DTYPES = ("float32", "float16", "bfloat16", "int8")
@@ -72,6 +73,8 @@ def make_parser() -> argparse.ArgumentParser:
     _output_options(add)
     add("--calibration", metavar="FILE", help=f"{_TEXT}; without one, the model writes its own")
     add("--bits", type=int, choices=BITS, help="bits per weight (default: 4)")
+    add("--type", type=str.lower, choices=list(TYPES), metavar="TYPE", help=", ".join(TYPES))
+    add("--rotate", action="store_true", help="send inputs through a Hadamard matrix: more exact")
     add("--group-size", type=int, metavar="N", help="weights per scale (default: 64); -1 for a row")
     add("--asymmetric", action="store_true", help="store zero points, which fewer servers read")
     add("--fast", action="store_true", help="take under half the time, at some cost in accuracy")
@@ -118,7 +121,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 def _output_options(add: Callable[..., Any]) -> None:
     add("out", metavar="OUT", help="the folder to write")
-    add("--format", type=str.lower, choices=list(FORMATS), help=f"to write (default: {DEFAULT})")
+    add("--format", type=str.lower, choices=list(FORMATS), help=f"to write (usually {DEFAULT})")
     add("--overwrite", action="store_true", help="replace a checkpoint that is already in OUT")
 
 

@@ -11,7 +11,6 @@ import torch
 
 from qsubclass.checkpoints import Source, open_source
 from qsubclass.cli import recipe
-from qsubclass.formats import DEFAULT
 from qsubclass.jobs import job
 from qsubclass.jobs.evaluate import evaluate
 from qsubclass.jobs.windows import check_context, read_windows
@@ -51,8 +50,9 @@ def evaluate_model(args: Namespace) -> Result:
 
 def convert(args: Namespace) -> Result:
     """Rewrite a quantized checkpoint in another format, changing no weight."""
-    format, options = args.format or DEFAULT, {"allow_ambiguous_zeros": args.allow_ambiguous_zeros}
-    return _saved(job.convert(args.model, args.out, format, args.overwrite, **options), format)
+    options = {"allow_ambiguous_zeros": args.allow_ambiguous_zeros}
+    path = job.convert(args.model, args.out, args.format, args.overwrite, **options)
+    return _saved(path, str(open_source(path).format))
 
 
 def _saved(path: Path, format: str) -> Result:
@@ -70,7 +70,7 @@ def inspect_checkpoint(args: Namespace) -> Result:
     """Sum up a quantized checkpoint, and list its layers."""
     summary = open_source(args.model).summary()
     layers = [
-        {"name": name, "shape": shape, **scheme._asdict(), "bytes": nbytes}
+        {"name": name, "shape": shape, **scheme.stated(), "bytes": nbytes}
         for name, shape, scheme, nbytes in summary.layers
     ]
     sizes = {"bytes": summary.quantized_bytes, "float_bytes": summary.float_bytes}

@@ -14,8 +14,10 @@ import torch
 from torch import fx
 
 from qsubclass.compiler.upstream import call, is_call
-from qsubclass.kernels.cpu.merged import MAX_WEIGHTS, Part, merged_arguments, merged_blocked_linear
+from qsubclass.kernels.cpu import merged
+from qsubclass.kernels.cpu.merged import MAX_WEIGHTS, Part
 from qsubclass.kernels.cuda import has_decoder, merged_linear
+from qsubclass.kernels.wide import wide_linear
 from qsubclass.layouts import LAYOUTS, CpuBlockedLayout
 
 aten = torch.ops.aten
@@ -54,12 +56,16 @@ def _merge_siblings(
 
 
 def _cpu_linear(node: fx.Node) -> Linear | None:
-    """A product with one blocked weight, and its (bits, group_size, int8_inputs)."""
+    """A product with one blocked weight, and its scheme as the merged ops take it."""
     args: Any = node.args
     if is_call(node, CpuBlockedLayout.op) and node.meta["val"].is_cpu:
         return Part(*(*args[1:5], args[6])), args[7:]
-    if is_call(node, merged_blocked_linear) and args[6] is None and node.meta["val"].is_cpu:
-        return Part(*(*args[1:6], *args[19:20])), args[16:19]
+    if is_call(node, wide_linear) and node.meta["val"].is_cpu:
+        _, codes, scales, zeros, signs, n, *scheme, bias = args
+        return Part(codes, scales, zeros, bias, n, None, signs), merged.wide_scheme(*scheme)
+    if is_call(node, merged.merged_blocked_linear, merged.merged_wide_linear):
+        parts, usual = merged.read_arguments(node.target, args[1:])
+        return (parts[0], usual) if len(parts) == 1 and node.meta["val"].is_cpu else None
     return None
 
 
@@ -85,10 +91,10 @@ def _origin(x: Any) -> Any:
 def _merge_on_cpu(
     graph: fx.Graph, x: fx.Node, parts: list[Part], scheme: tuple[Any, ...]
 ) -> list[fx.Node]:
-    merged = call(graph, merged_blocked_linear, *merged_arguments(x, parts, *scheme))
+    joined = call(graph, merged.merged_op(scheme), *merged.merged_arguments(x, parts, *scheme))
     pieces, start = [], 0
     for part in parts:
-        piece = call(graph, aten.slice.Tensor, merged, -1, start, start + part.n)
+        piece = call(graph, aten.slice.Tensor, joined, -1, start, start + part.n)
         # The op promised a contiguous result. Inductor fuses this copy into its reader.
         pieces.append(call(graph, aten.clone.default, piece, memory_format=torch.contiguous_format))
         start += part.n
@@ -99,7 +105,7 @@ def _merge_on_cuda(
     graph: fx.Graph, x: fx.Node, parts: list[Part], scheme: tuple[Any, ...]
 ) -> list[fx.Node]:
     layout, bits, group_size, *_ = scheme
-    codes, scales, zeros, biases, sizes, _ = map(list, zip(*parts, strict=True))
+    codes, scales, zeros, biases, sizes, *_ = map(list, zip(*parts, strict=True))
     weights = codes, scales, zeros, biases, sizes
-    merged = call(graph, merged_linear, x, layout, *weights, bits, group_size)
-    return [call(graph, operator.getitem, merged, i) for i in range(len(parts))]
+    joined = call(graph, merged_linear, x, layout, *weights, bits, group_size)
+    return [call(graph, operator.getitem, joined, i) for i in range(len(parts))]

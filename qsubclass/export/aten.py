@@ -1,13 +1,16 @@
 """Lowers the fused ops to core ATen, so that an exported program runs without this library."""
 
 from collections.abc import Callable, MutableMapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from qsubclass.kernels import wide
 from qsubclass.kernels.grouped import expert_linear, grouped_linear
 from qsubclass.layouts import LAYOUTS
+from qsubclass.layouts.wide import reference_embedding, reference_linear
 
 aten = torch.ops.aten
 
@@ -22,18 +25,26 @@ def decompositions() -> MutableMapping[Any, Callable[..., Any]]:
         table[layout.op] = layout.reference_linear
         table[layout.embedding_op] = layout.reference_embedding
     table[grouped_linear] = _grouped_linear
+    table[wide.wide_linear], table[wide.wide_embedding] = reference_linear, reference_embedding
+    table[wide.wide_grouped_linear] = partial(
+        _every_expert, partial(wide.expert_linear, reference_linear)
+    )
     table[aten.bitwise_left_shift.Tensor] = _shift_left
     table[aten.bitwise_right_shift.Tensor] = _shift_right
     return table
 
 
 def _grouped_linear(x: Tensor, ends: Tensor, layout: str, *weight: Any) -> Tensor:
+    return _every_expert(partial(expert_linear, LAYOUTS[layout].reference_linear), x, ends, *weight)
+
+
+def _every_expert(product: Callable[..., Tensor], x: Tensor, ends: Tensor, *weight: Any) -> Tensor:
     """Shapes may not depend on `ends`, so every expert sees every row, and keeps its own."""
-    linear, rows = LAYOUTS[layout].reference_linear, torch.arange(x.shape[0], device=x.device)
+    rows = torch.arange(x.shape[0], device=x.device)
     out = x.new_zeros(())
     for expert in reversed(range(ends.shape[0])):
         mine = (rows < ends[expert])[:, None]
-        out = torch.where(mine, expert_linear(linear, expert, x, *weight), out)
+        out = torch.where(mine, product(expert, x, *weight), out)
     return out
 
 

@@ -12,6 +12,7 @@ from torch.fx.node import map_arg
 
 from qsubclass.affine import Affine
 from qsubclass.formats.base import Header, Layer
+from qsubclass.kernels import wide
 from qsubclass.kernels.grouped import grouped_linear
 from qsubclass.layouts import LAYOUTS, Layout, Scheme
 from qsubclass.tensor.storage import Parts
@@ -50,6 +51,8 @@ def quantized_calls(program: ExportedProgram) -> Iterator[OpCall]:
     lookups = {layout.embedding_op: layout for layout in LAYOUTS.values()}
     for module in program.graph_module.modules():
         for node in list(module.graph.nodes) if isinstance(module, GraphModule) else ():
+            if node.target in (wide.wide_linear, wide.wide_embedding, wide.wide_grouped_linear):
+                raise _not_plain(node)
             if node.target not in (grouped_linear, *linears, *lookups):
                 continue
             if module is not program.graph_module:
@@ -77,6 +80,15 @@ def quantized_calls(program: ExportedProgram) -> Iterator[OpCall]:
             activations: Any = ("int8_static" if grid else "int8") if int8_inputs else None
             scheme = Scheme(bits, group_size, zeros is None, activations)
             yield OpCall(node, kind, state.names[0], (x, second), parts, layout(), scheme, n, k)
+
+
+def _not_plain(node: Node) -> ValueError:
+    kind = next(arg for arg in node.args if isinstance(arg, str))
+    what = f"the number type {kind}" if kind else "rotated inputs"
+    return ValueError(
+        f"{_module_name(node)!r} has {what}, which this runtime has no op for. Quantize it with "
+        'gptq_int4(), or with gptq_auto(target="onnx") or gptq_auto(target="executorch").'
+    )
 
 
 class _State:

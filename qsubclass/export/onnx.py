@@ -43,6 +43,8 @@ def _with_weight(call: OpCall) -> Callable[..., Tensor]:
             return op(x, *parts.packed, second, parts.input_grid, *args[6:])
         if call.kind == "embedding":
             return op(x, *parts.packed, *args[4:])
-        return grouped_linear(x, second, call.layout.name, *parts, *args[8:])
+        return grouped_linear(
+            x, second, call.layout.name, *parts.packed, parts.order, parts.input_grid, *args[8:]
+        )
 
     return quantized

@@ -9,12 +9,17 @@ from qsubclass.formats.compressed_tensors import CompressedTensors
 from qsubclass.formats.gguf.blocks import Gguf
 from qsubclass.formats.gptq import GptqV1, GptqV2
 from qsubclass.formats.marlin import Marlin
+from qsubclass.formats.native import Native
 from qsubclass.formats.settings import Settings
 
 FORMATS: dict[str, type[Format]] = {
-    cls.name: cls for cls in (CompressedTensors, GptqV1, GptqV2, Awq, Marlin, Gguf)
+    cls.name: cls for cls in (CompressedTensors, GptqV1, GptqV2, Awq, Marlin, Gguf, Native)
 }
 DEFAULT = CompressedTensors.name
+
+
+class UnfitError(ValueError):
+    """A format cannot hold a model exactly."""
 
 
 def format_named(name: str) -> type[Format]:
@@ -40,10 +45,16 @@ def check_holds(format: type[Format], layers: Sequence[Layer]) -> None:
     """Raise, with the formats that would do, unless this one holds all these layers exactly."""
     for layer in layers:
         if refusal := format.refusal(layer, layers):
-            header, others = layer.header, _in_folders().values()
+            header, others = layer.header, [*_in_folders().values(), Native]
             able = [cls.name for cls in others if not any(cls.refusal(x, layers) for x in layers)]
-            raise ValueError(
+            raise UnfitError(
                 f"cannot save {layer.name!r} ([{header.n}, {header.k}], "
                 f"{describe_scheme(header.scheme)}): format {format.name!r} {refusal}. Formats "
                 f"that can hold this model: {', '.join(able)}."
             )
+
+
+def usual_format(layers: Sequence[Layer]) -> type[Format]:
+    """compressed-tensors where that holds these layers, and otherwise our own."""
+    refused = any(CompressedTensors.refusal(layer, layers) for layer in layers)
+    return Native if refused else CompressedTensors

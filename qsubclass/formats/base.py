@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -149,6 +149,11 @@ class Format(ABC):
     """Whether `gptq_auto` counts weights as it stores them, and not as they lie in memory"""
     vector_dtype: ClassVar[torch.dtype | None] = None
     """What it stores vectors and routers as, if not as the model has them"""
+    types: ClassVar[Collection[str]] = ()
+    """The number types that it holds, beside plain integers"""
+    rotates: ClassVar[bool] = False
+    activations: ClassVar[Collection[str]] = ("int8", "int8_static")
+    """Those that `scheme_refusal` knows of"""
 
     @classmethod
     @abstractmethod
@@ -163,7 +168,18 @@ class Format(ABC):
     @classmethod
     def refusal(cls, layer: Layer, layers: Sequence[Layer]) -> str | None:
         """The same for one of a model's `layers`, whose shape is known."""
-        return cls.scheme_refusal(layer.header.scheme) or cls.shape_refusal(layer, layers)
+        scheme = layer.header.scheme
+        if scheme.type and scheme.type not in cls.types:
+            return f"has no number type {scheme.type}: {cls._way_out()}"
+        if scheme.rotation and not cls.rotates:
+            return f"has no place for a rotation: {cls._way_out()}"
+        if scheme.activations and scheme.activations not in cls.activations:
+            return f"has no place for {scheme.activations} activations: use activations=None"
+        return cls.scheme_refusal(scheme) or cls.shape_refusal(layer, layers)
+
+    @classmethod
+    def _way_out(cls) -> str:
+        return f"quantize with gptq_int4(), or with gptq_auto(target={cls.name!r})"
 
     @classmethod
     def shape_refusal(cls, layer: Layer, layers: Sequence[Layer]) -> str | None:
@@ -243,4 +259,6 @@ def commonest_scheme(layers: Sequence[Layer]) -> Scheme:
 def describe_scheme(scheme: Scheme) -> str:
     groups = "ungrouped" if scheme.group_size == -1 else f"group {scheme.group_size}"
     words = [f"int{scheme.bits}", groups, "symmetric" if scheme.symmetric else "asymmetric"]
+    words = [scheme.type, groups] if scheme.type else words
+    words += [f"rotated in blocks of {scheme.rotation}"] * bool(scheme.rotation)
     return ", ".join(words + [f"{scheme.activations} inputs"] * bool(scheme.activations))

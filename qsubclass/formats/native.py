@@ -5,44 +5,63 @@ bit stream) and `w:scales` [N, G], with `w:zeros` (uint8 [N, G]), `w:g_idx` (int
 `w:input_grid` (float32 [2]) where it has them. A stack of experts adds a leading axis to each.
 The header's metadata holds a JSON manifest: the weights' schemes, the names of tied tensors, and
 which tensors are non-persistent buffers.
+
+Version 2 is for a file that has a number type or a rotation. With a type, `w:floats` and `w:bytes`
+hold what `scale_bytes.encode` gives, in place of the scales. A rotation adds `w:signs`.
 """
 
 import json
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from qsubclass.affine import BITS, FLOAT_DTYPES, Affine
+from qsubclass import scale_bytes
+from qsubclass.affine import BITS, FLOAT_DTYPES, Affine, check_grid
 from qsubclass.bits import pack_bits, unpack_bits, word_count
 from qsubclass.diagnostics import listed
 from qsubclass.formats.base import Format, Header, Matrix, Slot, Stored, halves, words
 from qsubclass.formats.packing import Placement, build, each_matrix, matrix_of
 from qsubclass.formats.settings import Settings
 from qsubclass.layouts import Scheme
+from qsubclass.layouts.base import ACTIVATIONS, CALIBRATED, SMALL_FLOATS
+from qsubclass.number_types import TYPES
+from qsubclass.rotation import BLOCKS, Rotation
 from qsubclass.storage.reading import CheckpointError, TensorFiles, is_count
 from qsubclass.tensor import AffineQuantizedTensor
 from qsubclass.tensor.modules import tied_names
 
-KEY, VERSION = "qsubclass", 1
-PARTS = ("scales", "zeros", "g_idx", "input_grid")
+KEY, VERSION = "qsubclass", 2
+PARTS = ("scales", "zeros", "g_idx", "input_grid", "floats", "bytes", "signs")
 
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOAT_DTYPES}
 
 
 class Native(Format):
-    name, container = KEY, "file"
+    name, container = KEY, "native"
+    types, rotates, activations = TYPES, True, [one for one in ACTIVATIONS if one]
 
     @classmethod
     def tensors(cls, header: Header) -> dict[str, Slot]:
         n, k, scheme = header.n, header.k, header.scheme
         slots = {"": words(n, word_count(k, scheme.bits)), "scales": halves(n, header.groups)}
+        if scheme.type:
+            type, _ = TYPES[scheme.type], slots.pop("scales")
+            floats, data = type.stored_counts(k, header.groups)
+            stored = {
+                "floats": Slot(type.floats, (n, floats)),
+                "bytes": Slot(torch.uint8, (n, data)),
+            }
+            slots |= {part: slot for part, slot in stored.items() if slot.nbytes}
+        if scheme.rotation:
+            slots["signs"] = Slot(torch.int8, (k,))
         if not scheme.symmetric:
             slots["zeros"] = Slot(torch.uint8, (n, header.groups))
         if header.act_order:
             slots["g_idx"] = words(k)
-        if scheme.activations == "int8_static":
+        if scheme.activations in CALIBRATED:
             slots["input_grid"] = Slot(torch.float32, (2,))
         return slots
 
@@ -60,7 +79,7 @@ def encode(
             continue
         spec = tensor.spec
         weights[name] = {
-            **spec.scheme._asdict(),
+            **spec.scheme.stated(),
             "n": spec.n,
             "k": spec.k,
             "experts": len(tensor) if spec.stacked else None,
@@ -73,19 +92,46 @@ def encode(
             parts = [matrix[suffix] for matrix in matrices]
             plain[name + suffix] = torch.stack(parts) if spec.stacked else first
     manifest = {"weights": weights, "aliases": aliases, "buffers": list(buffers or ())}
-    return plain, {KEY: json.dumps({"version": VERSION, **manifest})}
+    is_wide = any(
+        one.keys() & {"type", "rotation"} or one["activations"] in SMALL_FLOATS
+        for one in weights.values()
+    )
+    return plain, {KEY: json.dumps({"version": VERSION if is_wide else 1, **manifest})}
 
 
 def _encode_matrix(matrix: Matrix) -> dict[str, Tensor]:
     affine = matrix.affine
     parts = {
         "": pack_bits(affine.codes, affine.bits),
-        ":scales": affine.scales,
+        ":scales": None if affine.type else affine.scales,
         ":zeros": None if affine.symmetric else affine.zeros,
         ":g_idx": affine.g_idx,
         ":input_grid": matrix.input_grid,
+        ":signs": affine.rotation.signs if affine.rotation else None,
     }
-    return {suffix: part.cpu() for suffix, part in parts.items() if part is not None}
+    if affine.type:
+        parts[":floats"], parts[":bytes"] = scale_bytes.encode(affine)
+    return {suffix: t.cpu() for suffix, t in parts.items() if t is not None and t.numel()}
+
+
+def _decode_matrix(tensors: Mapping[str, Tensor], header: Header) -> Affine:
+    """Raises ValueError for values that cannot be right."""
+    scheme = header.scheme
+    codes = unpack_bits(tensors[""], scheme.bits, header.k)
+    if scheme.type:
+        stored = (tensors.get(part, codes[:, :0]) for part in ("floats", "bytes"))
+        type, scales = TYPES[scheme.type], scale_bytes.StoredScales(*stored)
+        if scales.floats.numel() and scales.floats.dtype != type.floats:
+            raise ValueError(f"the floats of {type.name} must be {type.floats}")
+        affine = scale_bytes.check(scale_bytes.decode(type, codes, scales, scheme.group_size))
+    else:
+        grids = tensors["scales"], tensors.get("zeros"), tensors.get("g_idx")
+        affine = Affine.checked(codes, *grids, scheme.bits, scheme.group_size)
+    if not scheme.rotation:
+        return affine
+    if not (tensors["signs"].abs() == 1).all():
+        raise ValueError("a rotation's signs must be 1 or -1")
+    return replace(affine, rotation=Rotation(scheme.rotation, tensors["signs"]))
 
 
 class SavedWeight(NamedTuple):
@@ -135,9 +181,17 @@ class SavedModule:
             fields.choice("bits", BITS),
             fields.group_size() or -1,
             fields.choice("symmetric", (True, False)),
-            fields.choice("activations", (None, "int8", "int8_static")),
+            fields.choice("activations", ACTIVATIONS),
+            fields.choice("type", (None, *TYPES)),
+            fields.choice("rotation", (None, *BLOCKS)),
         )
         header = Header(n, k, scheme, fields.choice("act_order", (True, False)))
+        try:
+            check_grid(scheme.bits, scheme.group_size, TYPES[scheme.type] if scheme.type else None)
+            if (scheme.is_wide and header.act_order) or (scheme.type and not scheme.symmetric):
+                raise ValueError("its type or rotation cannot go with act-order or zero points")
+        except ValueError as error:
+            raise fields.error(str(error)) from None
         _StoredWeight(self.files, name).expect_all(header, Native.tensors(header), *batch)
         dtype = _DTYPES[fields.choice("dtype", _DTYPES)]
         return SavedWeight(header, batch, fields.choice("transposed", (True, False)), dtype)
@@ -161,10 +215,9 @@ class SavedModule:
         matrices = []
         for index in range(batch[0]) if batch else [...]:
             one = {part: tensor[index] for part, tensor in tensors.items()}
-            codes, scales = unpack_bits(one[""], scheme.bits, header.k), one["scales"]
-            zeros, g_idx, grid = one.get("zeros"), one.get("g_idx"), one.get("input_grid")
+            grid = one.get("input_grid")
             try:
-                affine = Affine.checked(codes, scales, zeros, g_idx, scheme.bits, scheme.group_size)
+                affine = _decode_matrix(one, header)
                 if grid is not None and grid[0] <= 0:
                     raise ValueError("the input scale must be positive")
             except ValueError as error:

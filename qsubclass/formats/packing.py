@@ -50,8 +50,8 @@ def build(
     if stacked and grid is not None:
         grid = torch.stack([m.input_grid for m in matrices if m.input_grid is not None])
     layout = place.layout
-    scheme = Scheme(first.bits, first.group_size, first.symmetric, activations)
-    if place.lookup and layout is not None and layout.refusal(scheme):
+    scheme = Scheme.of(first, activations)
+    if place.lookup and layout is not None and layout.objection(scheme):
         layout = None
     weight = AffineQuantizedTensor.from_affine(
         affines if stacked else affines[0],

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from qsubclass.formats.base import Format, Header, Slot
-from qsubclass.formats.compressed_tensors import CompressedTensors
+from qsubclass.formats import usual_format
+from qsubclass.formats.base import Format, Header, Layer, Slot
 from qsubclass.formats.native import Native
 from qsubclass.formats.packing import header_of
 from qsubclass.models.info import is_pretrained
@@ -36,7 +36,9 @@ def safetensors_bytes(floats: Mapping[str, Tensor], packed: Mapping[str, Slot]) 
 
 def model_bytes(model: nn.Module) -> int:
     """About what `save_pretrained` writes for a transformers model, and `save` for any other."""
-    format = CompressedTensors if is_pretrained(model) else Native
+    weights = (w for w in model.parameters() if isinstance(w, AffineQuantizedTensor))
+    layers = [Layer("", "", header_of(weight)) for weight in weights]
+    format = usual_format(layers) if is_pretrained(model) else Native
     floats: dict[str, Tensor] = {}
     packed: dict[str, Slot] = {}
 

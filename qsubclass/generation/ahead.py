@@ -34,7 +34,7 @@ from qsubclass.generation.packages import CONDITION, holds
 from qsubclass.generation.probe import Seen, copy_of
 from qsubclass.generation.upstream import parts_of
 from qsubclass.kernels.cpu.attention import decode_attention
-from qsubclass.kernels.cpu.merged import merged_blocked_linear
+from qsubclass.kernels.cpu.merged import merged_blocked_linear, merged_wide_linear
 
 _SETTINGS = {
     # The kernels between the products are too short to share among threads.
@@ -46,7 +46,8 @@ _SETTINGS = {
     "size_asserts": False,
     "alignment_asserts": False,
     "aot_inductor.custom_ops_to_c_shims": {
-        op: upstream.direct_call(op) for op in (merged_blocked_linear, decode_attention)
+        op: upstream.direct_call(op)
+        for op in (merged_blocked_linear, merged_wide_linear, decode_attention)
     },
     "post_grad_custom_pre_pass": Passes(),
 }

@@ -12,8 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from qsubclass.kernels.cpu.merged import Part, merged_arguments, merged_blocked_linear
+from qsubclass.kernels.cpu.merged import Part, merged_arguments, merged_op, wide_scheme
 from qsubclass.layouts import CpuBlockedLayout
+from qsubclass.layouts.base import SMALL_FLOATS
 from qsubclass.tensor import AffineQuantizedTensor
 
 
@@ -26,9 +27,8 @@ def flatten(module: nn.Module) -> list[Tensor]:
     inputs: list[Tensor] = []
     for weight in named_weights(module).values():
         if isinstance(weight, AffineQuantizedTensor):
-            scheme = weight.spec.scheme
             inputs += [part for part in weight.parts if part is not None]
-            inputs.append(_scheme(scheme.bits, scheme.group_size, weight.spec.int8_inputs))
+            inputs.append(_as_tensor(_scheme(weight)))
         else:
             inputs.append(weight.detach().contiguous())
     return inputs
@@ -57,6 +57,8 @@ def blocked_call(func: Any, args: tuple, kwargs: dict) -> tuple[Tensor, Any, Ten
     if not isinstance(weight, AffineQuantizedTensor) or weight.parts.order is not None:
         return None
     spec = weight.spec
+    if spec.scheme.activations in SMALL_FLOATS:
+        return None
     plain = spec.transposed == (func is torch.addmm) and not spec.stacked and x.dtype == spec.dtype
     plain_bias = bias is None or (bias.shape == (spec.n,) and bias.dtype == x.dtype)
     return (x, weight, bias) if plain and plain_bias and spec.layout == CpuBlockedLayout() else None
@@ -64,10 +66,19 @@ def blocked_call(func: Any, args: tuple, kwargs: dict) -> tuple[Tensor, Any, Ten
 
 def linear(x: Tensor, weight: AffineQuantizedTensor, bias: Tensor | None, scheme: Tensor) -> Tensor:
     """The op reads the scheme and checks the packed shapes as it runs; the graph knows neither."""
-    part = Part(*weight.parts.packed, bias, weight.spec.n, scheme)
-    return merged_blocked_linear(*merged_arguments(x, [part], 0, 0, False))
+    part = Part(*weight.parts.packed, bias, weight.spec.n, scheme, weight.parts.signs)
+    unused = (0, 0, False, 0, 0)[: len(_scheme(weight))]
+    return merged_op(unused)(*merged_arguments(x, [part], *unused))
+
+
+def _scheme(weight: AffineQuantizedTensor) -> tuple[int, ...]:
+    spec = weight.spec
+    if spec.is_wide:
+        *_, bits, group_size, type, rotation = weight.parts.wide_arguments(spec)
+        return wide_scheme(bits, group_size, type, rotation, spec.int8_inputs)
+    return spec.scheme.bits, spec.scheme.group_size, spec.int8_inputs
 
 
 @functools.cache
-def _scheme(bits: int, group_size: int, int8_inputs: bool) -> Tensor:
-    return torch.tensor([bits, group_size, int8_inputs], device="cpu")
+def _as_tensor(scheme: tuple[int, ...]) -> Tensor:
+    return torch.tensor(scheme, device="cpu")

@@ -22,6 +22,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from qsubclass.checkpoints import heads
 from qsubclass.checkpoints.folders import find_weights
 from qsubclass.checkpoints.mapping import page_out, unmap_
+from qsubclass.checkpoints.native_sink import stored_tensors
 from qsubclass.formats import native
 from qsubclass.formats.packing import Placement
 from qsubclass.generation.sampling import sampler_for
@@ -156,13 +157,11 @@ class QSubclassQuantizer(HfQuantizer):
             return None, {}
         tensors = modules.saveable(model)
         info.untie_config_(model, model.config)
-        groups = modules.tied_names(tensors)
-        kept = [name for names in groups for name in info.names_to_store(model, names)]
         model.config.quantization_config = self.quantization_config
         upstream.save_unconverted(
             model
         )  # conversions would cut packed tensors as if they were float
-        return native.encode({name: tensors[name].detach() for name in kept})
+        return native.encode(stored_tensors(model, tensors))
 
 
 class _Quantize(ConversionOps):

@@ -13,6 +13,7 @@ from qsubclass.checkpoints import Sink, conversions, open_sink, open_source, sin
 from qsubclass.checkpoints.streaming import Stream
 from qsubclass.diagnostics import format_size, parse_size, usable_device
 from qsubclass.formats import DEFAULT
+from qsubclass.formats.native import Native
 from qsubclass.generation.sampling import MOST_TOKENS, sampler_for
 from qsubclass.jobs.forecast import Forecast, planned_state
 from qsubclass.jobs.output import Output
@@ -42,7 +43,7 @@ class Job:
     """As for `quantize_`. The `size` of a `gptq_auto` is that of the whole file of weights."""
     _: KW_ONLY
     format: str | None = None
-    """By default the usual one of `gptq_auto`'s target, or else compressed-tensors"""
+    """By default the usual one of `gptq_auto`'s target, or else as `save_pretrained` chooses"""
     calibration: PathLike | None = None
     """A text file, which the next four describe. Without one, the model writes its own text."""
     samples: int = 32
@@ -66,9 +67,11 @@ class Job:
         self._rules = dict(self.config) if isinstance(self.config, Mapping) else {"*": self.config}
         self._budget = budget = next((c for c in self._rules.values() if type(c) is Budget), None)
         named, self._size = (budget.target, budget.size) if budget else (None, None)
-        target = runtimes.Target(named, self.format and self.format.lower())
-        self._format = self.format = target.format.name
-        sink, files = sink_class(self._format), {"plot": self.plot, "work_dir": self.work_dir}
+        self._format = self.format and self.format.lower()
+        if budget:
+            self._format = runtimes.Target(named, self._format).format.name
+        sink = sink_class(self._format or DEFAULT)
+        files = {"plot": self.plot, "work_dir": self.work_dir}
         self._output = Output(
             source, sink, self.out, self.overwrite, text=self.calibration, **files
         )
@@ -86,6 +89,7 @@ class Job:
         self._streamed = self._limit is not None and self._float32_bytes > self._limit / 2
         self._tokenizer = source.tokenizer() if sink.needs_tokenizer else None
         self._plan, self._sink = self._planned(self._size)
+        self.format = self._format = self._sink.format.name
         if self._size:
             self._leave_room(self._size)
         self._needs = self._check_memory()
@@ -94,7 +98,7 @@ class Job:
         """With `size` for the budget's. The widths that a budget will choose are guessed."""
         for name, budget in self._rules.items():
             if isinstance(budget, Budget):
-                target = budget.target or (None if self._format == DEFAULT else self._format)
+                target = budget.target or (None if self._format == Native.name else self._format)
                 format = (
                     None if runtimes.Target(target).format.name == self._format else self._format
                 )
@@ -146,11 +150,12 @@ class Job:
         """The dry run."""
         files, found, needs = self._source.files, list(self._sink.objections), self._needs
         conversions.warn_of_unused(self._blank, files, files.entries)
+        format = self._sink.format.name
         if self._budget and not self._budget.target:
-            found += runtimes.to_any_widths(self._format)
+            found += runtimes.to_any_widths(format)
         widths = ((task.config.bits, task.weight.tensor.numel()) for task in self._plan.tasks)
         return Forecast(
-            format=self._format,
+            format=format,
             weights=len(self._plan.tasks),
             widths=describe_widths(widths) + " (a guess)" * bool(self._budget),
             disk_bytes=self._sink.nbytes(),
@@ -158,7 +163,7 @@ class Job:
             memory_bytes=min(needs.total, self._limit or needs.total),
             least_memory_bytes=needs.least,
             streamed=self._streamed,
-            readers=runtimes.readers(self._format, found),
+            readers=runtimes.readers(format, found),
             cautions=runtimes.cautions(found, 2),
         )
 
@@ -199,9 +204,11 @@ class Job:
         return report
 
 
-def convert(model: PathLike, out: PathLike, format: str, overwrite: bool, **options: Any) -> Path:
+def convert(
+    model: PathLike, out: PathLike, format: str | None, overwrite: bool, **options: Any
+) -> Path:
     """Rewrite a quantized checkpoint in another format. Returns what `from_pretrained` opens."""
-    source, sink = open_source(model, **options), sink_class(format)
+    source, sink = open_source(model, **options), sink_class(format or DEFAULT)
     output, tokenizer = Output(source, sink, out, overwrite), None
     source.check_quantized()
     if sink.needs_tokenizer or source.holds_tokenizer:

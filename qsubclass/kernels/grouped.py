@@ -5,8 +5,9 @@ CUDA graph cannot capture. A tag that says so holds for every call of an op, so 
 a second one, `qsubclass::fused_grouped_linear`.
 """
 
+import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -77,18 +78,25 @@ def _grouped_linear(x: Tensor, ends: Tensor, layout: str, *weight: Any) -> Tenso
             "these experts run one by one, and outside CUDA graphs. The fused kernel takes up to "
             f"{_MAX_FUSED_EXPERTS}, with exact activations and with the offsets on their device."
         )
+    check_devices(x, *weight)
+    one = functools.partial(expert_linear, getattr(torch.ops.qsubclass, f"{layout}_linear").default)
+    return one_by_one(one, x, ends, weight, _empty_result(x, *weight))
+
+
+def one_by_one(
+    product: Callable[..., Tensor], x: Tensor, ends: Tensor, weight: Sequence[Any], out: Tensor
+) -> Tensor:
+    """Fills `out` with `product(expert, its rows of x, *weight)`, and the rest with zeros."""
     bounds = [0, *ends.tolist()]
     if len(ends) != len(weight[0]) or bounds != sorted(bounds) or bounds[-1] > len(x):
         raise ValueError(
             f"{len(weight[0])} experts on {len(x)} rows need as many rising offsets within those "
             f"rows, not {bounds[1:]}"
         )
-    linear = getattr(torch.ops.qsubclass, f"{layout}_linear").default
-    check_devices(x, *weight)
-    out = _empty_result(x, *weight).zero_()
+    out.zero_()
     for expert, rows in enumerate(map(slice, bounds, bounds[1:])):
         if rows.start < rows.stop:
-            out[rows] = expert_linear(linear, expert, x[rows], *weight)
+            out[rows] = product(expert, x[rows], *weight)
     return out
 
 

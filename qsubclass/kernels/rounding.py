@@ -1,4 +1,7 @@
-"""The solver's inner loops, over a block's columns and over grids: a kernel where there is one."""
+"""The solver's inner loop, over a group's columns and over grids: a kernel where there is one."""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -6,84 +9,106 @@ from torch import Tensor
 from qsubclass.kernels import cpu
 from qsubclass.kernels.ops import triton_for
 from qsubclass.kernels.schemas import define
+from qsubclass.number_types import look_up
+
+_VALUES_AT_ONCE = 1 << 25
 
 define(
-    "round_in_turn",
-    "(Tensor values, Tensor anchors, Tensor feedback, Tensor scales, Tensor lows, "
-    "Tensor highs, Tensor groups) -> Tensor",
-)
-define(
-    "grid_errors",
-    "(Tensor values, Tensor costs, Tensor inverses, Tensor points, int top) -> Tensor",
+    "round_columns",
+    "(Tensor values, Tensor anchors, Tensor? feedback, Tensor costs, Tensor scales, "
+    "Tensor shifts, Tensor? nearest, float low, float high) -> Tensor",
 )
 
 
-def round_in_turn(
-    values: Tensor,
-    anchors: Tensor,
-    feedback: Tensor,
-    scales: Tensor,
-    lows: Tensor,
-    highs: Tensor,
-    groups: Tensor,
-) -> tuple[Tensor, Tensor]:
-    """q_j = round(values_j + Σ_{i<j} feedback[j, i] · (anchors_i - q_i)), in float32.
+class Levels(NamedTuple):
+    """The whole numbers from `low` to `high`, or else those of a `nearest_table`."""
 
-    `values` and `anchors` are [block, N], and `feedback` [block, block]. Column j's grid is row
-    groups[j] of `scales`, `lows` and `highs` [G, N]. Returns q / scale and anchors - q.
+    nearest: Tensor | None
+    low: float
+    high: float
+
+    def round(self, values: Tensor) -> Tensor:
+        if self.nearest is None:
+            return values.round().clamp_(self.low, self.high)
+        return look_up(self.nearest, values)
+
+
+class Columns(NamedTuple):
+    """B columns of N rows, all in float32.
+
+    Column j aims at t_j = values_j + Σ_{i<j} feedback[j, i] · (anchors_i - q_i), and a miss costs
+    costs_j · (t_j - q_j)².
     """
-    inputs = [
-        t.contiguous() for t in (values, anchors, feedback, scales, lows, highs, groups.long())
-    ]
-    if triton_for(values.device):
-        from qsubclass.kernels.triton import rounding
 
-        return rounding.round_in_turn(*inputs)
-    if values.is_cpu and cpu.load():
-        return torch.ops.qsubclass.round_in_turn(*inputs).unbind()
-    return column_by_column(*inputs)
-
-
-def column_by_column(
-    values: Tensor,
-    anchors: Tensor,
-    feedback: Tensor,
-    scales: Tensor,
-    lows: Tensor,
-    highs: Tensor,
-    groups: Tensor,
-) -> tuple[Tensor, Tensor]:
-    """The same in plain PyTorch, for any device."""
-    steps, errors = values.clone(), torch.empty_like(values)
-    columns = zip(steps, anchors, errors, groups.tolist(), strict=True)
-    for j, (step, anchor, error, group) in enumerate(columns):
-        step.addmv_(errors[:j].T, feedback[j, :j])
-        step.div_(scales[group]).round_().clamp_(lows[group], highs[group])
-        torch.addcmul(anchor, step, scales[group], value=-1, out=error)
-    return steps, errors
+    values: Tensor
+    """[B, N]"""
+    anchors: Tensor
+    """[B, N]"""
+    feedback: Tensor | None
+    """[B, B]"""
+    costs: Tensor
+    """[B]"""
 
 
-def grid_errors(
-    values: Tensor, costs: Tensor, inverses: Tensor, points: Tensor, top: int
-) -> Tensor:
-    """[C, G, N]: Σ_j costs[g, j] · (rounding error at j, in steps)², for each of C grids.
+class Rounded(NamedTuple):
+    levels: Tensor
+    """[B, N]"""
+    errors: Tensor
+    """[B, N]: anchors - q"""
+    chosen: Tensor
+    """int64 [1, N]: each row's grid"""
 
-    `values` is [G, width, N]. A grid maps it to values · inverses + points, [C, G, N] each, and
-    rounds that to 0 ... top.
+
+def round_columns(columns: Columns, scales: Tensor, shifts: Tensor, levels: Levels) -> Rounded:
+    """Rounds the columns in turn, to q = level · scale - shift, on each row's cheapest grid.
+
+    `scales` and `shifts` are [grids, N].
     """
-    if values.is_cpu and cpu.load():
-        inputs = (t.contiguous() for t in (values, costs, inverses, points))
-        return torch.ops.qsubclass.grid_errors(*inputs, top)
-    return grid_by_grid(values, costs, inverses, points, top)
+    columns = Columns._make(t if t is None else t.contiguous() for t in columns)
+    scales, shifts, count = scales.contiguous(), shifts.contiguous(), len(columns.values)
+    if columns.feedback is not None and triton_for(scales.device):
+        from qsubclass.kernels.triton.rounding import on_every_grid as on_gpu
+
+        return _cheapest(on_gpu, columns, scales, shifts, levels)
+    if scales.is_cpu and cpu.load():
+        stacked = torch.ops.qsubclass.round_columns(*columns, scales, shifts, *levels)
+        return Rounded(stacked[:count], stacked[count:-1], stacked[-1:].long())
+    return in_pytorch(columns, scales, shifts, levels)
 
 
-def grid_by_grid(
-    values: Tensor, costs: Tensor, inverses: Tensor, points: Tensor, top: int
-) -> Tensor:
-    """The same in plain PyTorch, for any device."""
-    exact, rounded, errors = torch.empty_like(values), torch.empty_like(values), []
-    for inverse, point in zip(inverses, points, strict=True):
-        torch.addcmul(point[:, None], values, inverse[:, None], out=exact)
-        torch.round(exact, out=rounded).clamp_(0, top).sub_(exact)
-        errors.append(torch.bmm(costs[:, None], rounded.mul_(rounded))[:, 0])
-    return torch.stack(errors)
+def in_pytorch(columns: Columns, scales: Tensor, shifts: Tensor, levels: Levels) -> Rounded:
+    """The same for any device."""
+    return _cheapest(_on_every_grid, columns, scales, shifts, levels)
+
+
+def _cheapest(
+    attempt: Callable[..., tuple[Tensor, Tensor, Tensor]],
+    columns: Columns,
+    scales: Tensor,
+    shifts: Tensor,
+    levels: Levels,
+) -> Rounded:
+    chosen = torch.zeros_like(scales[:1], dtype=torch.int64)
+    if len(scales) > 1:
+        at_once = max(1, _VALUES_AT_ONCE // max(1, columns.values.numel()))
+        some = zip(scales.split(at_once), shifts.split(at_once), strict=True)
+        costs = torch.cat([attempt(columns, *grids, levels)[2] for grids in some])
+        chosen = costs.nan_to_num_(torch.inf, torch.inf).argmin(0, keepdim=True)
+    found, errors, _ = attempt(columns, scales.gather(0, chosen), shifts.gather(0, chosen), levels)
+    return Rounded(found[:, 0], errors[:, 0], chosen)
+
+
+def _on_every_grid(
+    columns: Columns, scales: Tensor, shifts: Tensor, levels: Levels
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Levels and errors [B, grids, N], and costs [grids, N]."""
+    inverses = torch.where(scales == 0, 0.0, 1 / scales)
+    targets, anchors = columns.values[:, None].repeat(1, len(scales), 1), columns.anchors[:, None]
+    found, errors = torch.empty_like(targets), torch.empty_like(targets)
+    for j in [slice(None)] if columns.feedback is None else range(len(targets)):
+        if columns.feedback is not None and isinstance(j, int):
+            targets[j].view(-1).addmv_(errors[:j].flatten(1).T, columns.feedback[j, :j])
+        found[j] = levels.round((targets[j] + shifts) * inverses)
+        errors[j] = anchors[j] - (found[j] * scales - shifts)
+    misses = targets.sub_(found * scales - shifts).square_()
+    return found, errors, (columns.costs @ misses.flatten(1)).view(scales.shape)

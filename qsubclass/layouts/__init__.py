@@ -29,17 +29,17 @@ def check_layout(layout: Layout | None, scheme: Scheme) -> None:
     """Raise, with the valid choices, unless `layout` holds the scheme. None stands for any."""
     if layout is not None and not isinstance(layout, Layout):
         raise TypeError(f"layout must be a value such as PlainLayout(), or None, not {layout!r}")
-    if layout is not None and layout.refusal(scheme) is None:
+    if layout is not None and layout.objection(scheme) is None:
         return
-    refusals = {cls.__name__: cls().refusal(scheme) for cls in LAYOUTS.values()}
+    refusals = {cls.__name__: cls().objection(scheme) for cls in LAYOUTS.values()}
     valid = [name for name, refusal in refusals.items() if refusal is None]
-    asked = ", ".join(f"{field}={value!r}" for field, value in scheme._asdict().items())
+    asked = ", ".join(f"{field}={value!r}" for field, value in scheme.stated().items())
     if not valid:
         choices = "".join(f"\n  {name} {refusal}" for name, refusal in refusals.items())
         raise ValueError(f"no layout can hold {asked}:{choices}")
     if layout is not None:
         raise ValueError(
-            f"{type(layout).__name__} cannot hold {asked}: it {layout.refusal(scheme)}. "
+            f"{type(layout).__name__} cannot hold {asked}: it {layout.objection(scheme)}. "
             f"Layouts that can: {', '.join(valid)}."
         )
 
@@ -47,8 +47,11 @@ def check_layout(layout: Layout | None, scheme: Scheme) -> None:
 def fastest_layout(scheme: Scheme, device: torch.device) -> Layout:
     """The layout that a weight gets when its user names none."""
     check_layout(None, scheme)
-    for layout in _FASTEST_FIRST.get(device.type, _FASTEST_FIRST["cpu"]):
-        if layout.refusal(scheme) is None:
+    layouts = _FASTEST_FIRST.get(device.type, _FASTEST_FIRST["cpu"])
+    if scheme.type or (scheme.rotation and device.type != "cuda"):
+        layouts = (CpuBlockedLayout(), *layouts)  # whose kernels also rotate
+    for layout in layouts:
+        if layout.objection(scheme) is None:
             return layout
     warn_once(
         f"activations={scheme.activations!r} has no {device.type} kernel at {scheme.bits} bits "

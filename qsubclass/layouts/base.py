@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, Literal, NamedTuple, TypeVar
+from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -14,8 +14,15 @@ from qsubclass.affine import Affine, round_activations
 from qsubclass.diagnostics import warn_once
 from qsubclass.kernels.lookup import define_embedding
 from qsubclass.kernels.ops import define_linear
+from qsubclass.number_types import TYPES
+from qsubclass.rotation import BLOCKS
 
-Activations = Literal["int8", "int8_static"] | None
+Activations = Literal["int8", "int8_static", "fp8", "fp8_static", "nvfp4"] | None
+ACTIVATIONS = (None, "int8", "int8_static", "fp8", "fp8_static", "nvfp4")
+CALIBRATED = ("int8_static", "fp8_static", "nvfp4")
+"""The activations that have a grid, which calibration finds"""
+SMALL_FLOATS = ("fp8", "fp8_static", "nvfp4")
+"""Those that the tensor rounds, so that a layout need know nothing of them"""
 
 
 class Scheme(NamedTuple):
@@ -25,6 +32,34 @@ class Scheme(NamedTuple):
     group_size: int
     symmetric: bool = True
     activations: Activations = None
+    type: str | None = None
+    """The name of a number type; None for plain integers"""
+    rotation: int | None = None
+    """The block of the Hadamard matrix that the inputs go through, if they do"""
+
+    @classmethod
+    def of(cls, affine: Affine, activations: Activations = None) -> "Scheme":
+        type, block = affine.type and affine.type.name, affine.rotation and affine.rotation.block
+        return cls(affine.bits, affine.group_size, affine.symmetric, activations, type, block)  # type: ignore[arg-type]
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether the weight is more than (q - z) * s."""
+        return self.type is not None or self.rotation is not None
+
+    def cut_refusal(self, column: int) -> str | None:
+        """Why a type or a rotation does not let the inputs be cut before this column."""
+        if self.rotation and column % self.rotation:
+            fix = f"rotate={column & -column}" if column & -column in BLOCKS else "rotate=False"
+            return f"cut through the rotation's blocks of {self.rotation}: quantize with {fix}"
+        if self.type and (block := TYPES[self.type].block) > 0 and column % block:
+            return f"cut through {self.type}'s blocks of {block}: quantize to a type such as iq4_nl"
+        return None
+
+    def stated(self) -> dict[str, Any]:
+        """The fields by name, without `type` and `rotation` where there are none."""
+        fields = self._asdict().items()
+        return {k: v for k, v in fields if v is not None or k not in ("type", "rotation")}
 
 
 class Packed(NamedTuple):
@@ -53,6 +88,15 @@ class Layout(ABC):
     block_rows: ClassVar[int | None] = None
     """If the first axis of every packed tensor counts blocks of this many rows, their number.
     Slices on block boundaries are then views, and a lookup unpacks only the blocks it needs."""
+    holds_types: ClassVar[bool] = False
+    """Whether `pack` and `unpack` know the number types. Otherwise they see only plain integers."""
+
+    def objection(self, scheme: Scheme) -> str | None:
+        """`refusal`, for any scheme. The tensor can rotate inputs, and round them to floats."""
+        if scheme.type and not self.holds_types:
+            return "takes only plain integers"
+        activations = None if scheme.activations in SMALL_FLOATS else scheme.activations
+        return self.refusal(scheme._replace(activations=activations, rotation=None))
 
     @abstractmethod
     def refusal(self, scheme: Scheme) -> str | None:

@@ -1,15 +1,17 @@
 """The CPU kernels' own order: 16 rows side by side, so that each SIMD lane is one output."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from qsubclass.affine import Affine
+from qsubclass import scale_bytes
+from qsubclass.affine import Affine, group_count
 from qsubclass.bits import compact, pad_to, round_up, unpack_bits
 from qsubclass.layouts.base import Layout, Packed, Scheme, register_layout
+from qsubclass.number_types import TYPES
 
 _ROWS, _STEP = 16, 32
 _EACH_BYTE = 0x01010101
@@ -26,12 +28,16 @@ class CpuBlockedLayout(Layout):
     columns, the low bits of byte j of word w hold column 4w + j. The bits left over in those bytes
     j, word after word, are a bit stream of the columns 4 * bits + j, 4 * bits + 4 + j and so on.
     scales, zeros: [N/16, G, 16].
+
+    A number type has no `zeros`, and its `scales` are uint8 [N/16, bytes a row, 16]. A block holds
+    the floats of `scale_bytes.encode` as [count, 16], and then its bytes likewise.
     """
 
     block_rows = _ROWS
+    holds_types = True
 
     def refusal(self, scheme: Scheme) -> str | None:
-        whole_steps = scheme.group_size == -1 or scheme.group_size % _STEP == 0
+        whole_steps = scheme.group_size == -1 or scheme.group_size % _STEP == 0 or scheme.type
         if not whole_steps or scheme.activations == "int8_static":
             return "takes group_size -1 or a multiple of 32, and exact or dynamic int8 activations"
         return None
@@ -47,27 +53,41 @@ class CpuBlockedLayout(Layout):
             words = _fold_quads(codes.view(torch.int32), affine.bits)
         else:
             words = _to_words(codes, affine.bits)
+        if affine.type:
+            floats, data = map(_to_blocks, scale_bytes.encode(affine))
+            floats = floats.view(torch.uint8).view(
+                len(data), floats.shape[1] * floats.itemsize, _ROWS
+            )
+            return Packed(_to_blocks(words.flatten(1)), torch.cat([floats, data], 1), None)
         zeros = None if affine.symmetric else _to_blocks(affine.zeros)
         return Packed(_to_blocks(words.flatten(1)), _to_blocks(affine.scales), zeros)
 
     def unpack(self, packed: Packed, n: int, k: int, scheme: Scheme) -> Affine:
-        return _decode(packed.map(lambda blocks: _from_blocks(blocks, n)), k, scheme)
+        return _decode(packed, lambda blocks: _from_blocks(blocks, n), k, scheme)
 
     def unpack_rows(self, packed: Packed, rows: Tensor, n: int, k: int, scheme: Scheme) -> Affine:
         block, lane = rows // _ROWS, rows % _ROWS
-        return _decode(packed.map(lambda blocks: blocks[block, :, lane]), k, scheme)
+        return _decode(packed, lambda blocks: blocks[block, :, lane], k, scheme)
 
 
-def _decode(rows: Packed, k: int, scheme: Scheme) -> Affine:
-    """From tensors that have been taken out of their blocks."""
-    words = rows.codes.unflatten(1, (-1, scheme.bits))
+def _decode(packed: Packed, pick: Callable[[Tensor], Tensor], k: int, scheme: Scheme) -> Affine:
+    """`pick` takes the wanted rows out of their blocks."""
+    words = pick(packed.codes).unflatten(1, (-1, scheme.bits))
     if scheme.bits == 3:
         codes = _from_words(words[..., :2], 2) + 4 * _from_words(words[..., 2:], 1)
     elif scheme.bits in (5, 6):
         codes = unpack_bits(_unfold_quads(words, scheme.bits).flatten(1), 8)
     else:
         codes = _from_words(words, scheme.bits)
-    return Affine.of(codes[:, :k], rows.scales, rows.zeros, scheme.bits, scheme.group_size)
+    if scheme.type is None:
+        zeros = None if packed.zeros is None else pick(packed.zeros)
+        return Affine.of(codes[:, :k], pick(packed.scales), zeros, scheme.bits, scheme.group_size)
+    type = TYPES[scheme.type]
+    count, _ = type.stored_counts(k, group_count(k, scheme.group_size))
+    blocks, size = packed.scales.shape[0], type.floats.itemsize
+    floats = packed.scales[:, : count * size].reshape(blocks, count, _ROWS * size).view(type.floats)
+    stored = scale_bytes.StoredScales(pick(floats), pick(packed.scales[:, count * size :]))
+    return scale_bytes.decode(type, codes[:, :k], stored, scheme.group_size)
 
 
 def _pieces(bits: int) -> Iterator[tuple[int, int, int, int]]:
@@ -116,7 +136,7 @@ def _to_blocks(rows: Tensor) -> Tensor:
     """[N, C] to [ceil(N / 16), C, 16]."""
     n, columns = rows.shape
     padded = pad_to(rows, round_up(n, _ROWS), columns)
-    return compact(padded.reshape(-1, _ROWS, columns).transpose(1, 2))
+    return compact(padded.reshape(len(padded) // _ROWS, _ROWS, columns).transpose(1, 2))
 
 
 def _from_blocks(blocks: Tensor, n: int) -> Tensor:

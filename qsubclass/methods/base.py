@@ -2,31 +2,38 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from numbers import Integral
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from qsubclass.affine import Affine, check_grid, round_to_nearest
-from qsubclass.kernels.dense import matmul
+from qsubclass.kernels.dense import linear
 from qsubclass.layouts import check_layout
-from qsubclass.layouts.base import Activations, Layout, Scheme
+from qsubclass.layouts.base import ACTIVATIONS, CALIBRATED, Activations, Layout, Scheme
+from qsubclass.methods.factors import SKETCH_ROWS, Factor
+from qsubclass.methods.grid import round_to_type
 from qsubclass.methods.hessian import Statistics
+from qsubclass.number_types import TYPES, type_named
+from qsubclass.rotation import USUAL_BLOCK, Rotation, check_block, with_signs
+
+_JUDGED_ROWS = 256
 
 
 class Fit(NamedTuple):
     affine: Affine
     target: Tensor
     """The [N, K] values that the method aimed at, which may repair earlier layers' errors"""
-    damping: float = 0.0
+    factor: Factor | None = None
 
 
 class Solution(NamedTuple):
     affine: Affine
     squares: tuple[float, float, float]
     """The squared size of the error, of plain rounding's error, and of the target. With data these
-    are measured at the layer's output, and without, on the weight."""
+    are at the layer's output, as held-out tokens show them; and without, on the weight."""
     damping: float | None = None
     """None if no data was used"""
 
@@ -69,26 +76,49 @@ class Config(Request, ABC):
     layout: Layout | None = None
     """None picks the fastest for the weight's device, and follows it when it moves."""
     activations: Activations = None
-    """None leaves them exact; "int8" rounds them as they come; "int8_static" on a fixed grid."""
+    """None leaves them exact; "int8" and "fp8" round them as they come; "int8_static",
+    "fp8_static" and "nvfp4" on a grid that calibration finds."""
     symmetric_inputs: bool = True
     """For "int8_static": whether that grid's zero point is 0."""
+    type: str | None = None
+    """The name of a number type; None for plain integers."""
+    rotate: bool | int = False
+    """Send the inputs through a Hadamard matrix first. A number is the size of its blocks."""
 
     def __post_init__(self) -> None:
-        check_grid(self.bits, self.group_size)
+        type = None if self.type is None else type_named(self.type)
+        object.__setattr__(self, "type", type and type.name)
+        for name in ("bits", "group_size"):  # NumPy's integers will do
+            if isinstance(value := getattr(self, name), Integral) and not isinstance(value, bool):
+                object.__setattr__(self, name, int(value))
+        check_grid(self.bits, self.group_size, type)
         for name in ("symmetric", "signed_scales", "per_tensor", "symmetric_inputs"):
             if not isinstance(getattr(self, name), bool):
                 raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}")
-        if self.activations not in (None, "int8", "int8_static"):
-            raise ValueError(
-                f'activations must be None, "int8" or "int8_static", not {self.activations!r}'
-            )
+        if self.activations not in ACTIVATIONS:
+            known = ", ".join(map(repr, ACTIVATIONS))
+            raise ValueError(f"activations must be one of {known}, not {self.activations!r}")
+        if not isinstance(self.rotate, bool):
+            check_block(self.rotate)
+        if self.rotate and self.activations in CALIBRATED:
+            raise ValueError(f"activations={self.activations!r} cannot go with a rotation")
+        if type and (self.per_tensor or not self.symmetric):
+            raise ValueError(f"{type.name} has its own scales: leave out per_tensor and symmetric")
         if self.per_tensor and self.group_size != -1:
             raise ValueError(f"per_tensor needs group_size=-1, not {self.group_size}")
         check_layout(self.layout, self.scheme)
 
     @property
     def scheme(self) -> Scheme:
-        return Scheme(self.bits, self.group_size, self.symmetric, self.activations)
+        block = USUAL_BLOCK if self.rotate is True else self.rotate or None
+        return Scheme(
+            self.bits, self.group_size, self.symmetric, self.activations, self.type, block
+        )
+
+    @property
+    def spans_rows(self) -> bool:
+        """Whether a row's scales depend on other rows."""
+        return self.per_tensor or (self.type is not None and TYPES[self.type].shared_rows != 1)
 
     @property
     def wants_references(self) -> bool:
@@ -102,10 +132,24 @@ class Config(Request, ABC):
 
     @abstractmethod
     def fit(self, weight: Tensor, rows: slice, statistics: Statistics | None, like: Affine) -> Fit:
-        """Quantize these rows of a float32 weight [N, K]. `like` is their plain rounding."""
+        """Quantize these rows of a float32 weight [N, K]. `like` is their plain rounding.
+
+        With a rotation, the weight and the statistics have been through it already.
+        """
 
     def round(self, weight: Tensor) -> Affine:
         """Min/max rounding to this grid."""
+        if rotation := self.rotation_for(weight):
+            return replace(self._round_as_is(rotation.apply(weight.detach())), rotation=rotation)
+        return self._round_as_is(weight)
+
+    def rotation_for(self, weight: Tensor) -> Rotation | None:
+        block = self.scheme.rotation
+        return with_signs(block, weight.shape[1], weight.device) if block else None
+
+    def _round_as_is(self, weight: Tensor) -> Affine:
+        if self.type:
+            return round_to_type(weight, TYPES[self.type], self.group_size)
         options = {"signed_scales": self.signed_scales, "per_tensor": self.per_tensor}
         return round_to_nearest(
             weight, self.bits, self.group_size, symmetric=self.symmetric, **options
@@ -122,24 +166,70 @@ class Config(Request, ABC):
         if weight.is_meta:
             return Solution(self.round(weight[rows]), (math.nan,) * 3)
         with torch.autocast(weight.device.type, enabled=False):
-            if not (self.wants_statistics and statistics and statistics.hessian.diagonal().any()):
+            if not (self.wants_statistics and statistics and statistics.is_lit):
                 statistics = None
-            weight, hessian = weight.detach().float(), statistics.hessian if statistics else None
-            rounded = self.round(weight[rows])
-            solved, target, damping = self.fit(weight, rows, statistics, rounded)
-            rounding_errors = errors = _row_errors(rounded.dequantize().sub_(target), hessian)
+            weight = weight.detach().float()
+            rotation = self.rotation_for(weight)
+            weight = rotation.apply(weight) if rotation else weight
+            if statistics:
+                statistics.turn_(rotation)
+            if self.spans_rows:
+                rounded = self._round_as_is(weight).map(lambda tensor: tensor[rows])
+            else:
+                rounded = self._round_as_is(weight[rows])
+            solved, target, factor = self.fit(weight, rows, statistics, rounded)
             if solved is not rounded:
-                errors = _row_errors(solved.dequantize().sub_(target), hessian)
-                better = errors <= rounding_errors
-                picks = torch.arange(len(target), device=target.device) + len(target) * better
-                solved = Affine.cat([rounded, solved]).map(lambda rows: rows[picks])
-                errors = torch.where(better, errors, rounding_errors)
-            squares = torch.stack([errors, rounding_errors, _row_errors(target, hessian)])
-            totals = squares.cpu().double().sum(1)  # MPS has no float64
-            return Solution(solved, tuple(totals.tolist()), damping if statistics else None)
+                solved = _better_rows(solved, rounded, target, statistics, factor)
+            squares = _squares(solved, rounded, target, statistics, factor)
+            damping = factor.damping if factor else 0.0 if statistics else None
+            return Solution(replace(solved, rotation=rotation), squares, damping)
 
 
-def _row_errors(difference: Tensor, hessian: Tensor | None) -> Tensor:
+def grid_of(type: str) -> dict[str, Any]:
+    """The fields of a `Config` for this number type."""
+    found = type_named(type)
+    return {"type": found.name, "bits": found.bits, "group_size": found.group_size}
+
+
+def _better_rows(
+    solved: Affine,
+    rounded: Affine,
+    target: Tensor,
+    statistics: Statistics | None,
+    factor: Factor | None,
+) -> Affine:
+    def errors(affine: Affine) -> Tensor:
+        difference = affine.stored_values().sub_(target)
+        if factor and target.shape[1] > 2 * SKETCH_ROWS:
+            return linear(difference.index_select(1, factor.order), factor.sketch).square_().sum(1)
+        return _row_errors(difference, statistics)
+
+    better = errors(solved) <= errors(rounded)
+    if better.all():
+        return solved
+    picks = torch.arange(len(target), device=target.device) + len(target) * better
+    return Affine.cat([rounded, solved]).map(lambda rows: rows[picks])
+
+
+def _squares(
+    solved: Affine,
+    rounded: Affine,
+    target: Tensor,
+    statistics: Statistics | None,
+    factor: Factor | None,
+) -> tuple[float, float, float]:
+    """For `Solution`. With a Hessian, some of the rows stand for all."""
+    step = -(-len(target) // _JUDGED_ROWS) if statistics else 1
+    some = target[::step]
+    differences = [
+        one.map(lambda t: t[::step]).stored_values().sub_(some) for one in (solved, rounded)
+    ]
+    rows = torch.stack([_row_errors(one, statistics) for one in (*differences, some)])
+    error, plain, size = (rows.cpu().double().mean(1) * len(target)).tolist()  # MPS has no float64
+    return error * (factor.optimism if factor else 1), plain, size
+
+
+def _row_errors(difference: Tensor, statistics: Statistics | None) -> Tensor:
     """[N]: d·H·dᵀ for each row d."""
-    weighted = difference if hessian is None else matmul(difference, hessian.T)
+    weighted = difference if statistics is None else linear(difference, statistics.hessian)
     return (weighted * difference).sum(1).clamp_(min=0)

@@ -1,14 +1,17 @@
 """What quantizing a matrix will cost, predicted without solving it; and how to share out bytes."""
 
+import functools
 import heapq
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from qsubclass.affine import to_groups
-from qsubclass.methods.hessian import Factor
+from qsubclass.methods.base import Config
+from qsubclass.methods.factors import Factor, normal
 
 
 def cost_at_4_bits(
@@ -29,9 +32,19 @@ def cost_at_4_bits(
     return costs
 
 
-def at_bits(cost: float, bits: int) -> float:
-    """Each bit halves the step."""
-    return cost * 4.0 ** (4 - bits)
+@functools.cache
+def relative_cost(config: Config) -> float:
+    """The squared error that this grid leaves, over what `cost_at_4_bits` predicts for its groups.
+
+    It is measured on normal values, which a rotated weight's are.
+    """
+    with torch.inference_mode(False), torch.device("cpu"):
+        weight, ones = normal(128, 768), torch.ones(768)
+        grid = replace(config, rotate=False, activations=None)
+        error = grid.solve(weight).squares[0]
+        return (
+            error / cost_at_4_bits(weight, ones[:128], ones, [config.group_size])[config.group_size]
+        )
 
 
 def amplification(factor: Factor) -> float:

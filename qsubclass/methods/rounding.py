@@ -7,7 +7,7 @@ from torch import Tensor
 
 from qsubclass.affine import Affine
 from qsubclass.layouts.base import Activations, Layout
-from qsubclass.methods.base import Config, Fit
+from qsubclass.methods.base import Config, Fit, grid_of
 from qsubclass.methods.hessian import Statistics
 
 
@@ -22,6 +22,13 @@ class RoundingConfig(Config):
 
     def without_data(self, weight: Tensor) -> Affine:
         return self.round(weight)  # measuring its error would take a second float copy
+
+
+def rounding(
+    type: str, *, activations: Activations = None, rotate: bool | int = False, **options: Any
+) -> RoundingConfig:
+    """Plain rounding to a named number type, such as "nf4" or "fp8"."""
+    return RoundingConfig(**grid_of(type) | options, activations=activations, rotate=rotate)
 
 
 def intx_weight_only(

@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from qsubclass.affine import Affine, narrow_scales, round_scales, round_to_nearest, to_groups
+from qsubclass.affine import BITS, Affine, narrow_scales, round_scales, round_to_nearest, to_groups
 
 
 def requantize(old: Affine, weight: Tensor, bits: int, noise: Tensor | None = None) -> Affine:
@@ -19,6 +19,14 @@ def requantize(old: Affine, weight: Tensor, bits: int, noise: Tensor | None = No
     A group that still fits its old grid keeps it, with each step cut into 2^(bits - old.bits), so
     a value without an update stays exact. Any other group gets a min/max grid.
     """
+    if rotation := old.rotation:
+        plain = replace(old, rotation=None)
+        change = rotation.apply(weight - old.dequantize())  # so that unchanged rows stay exact
+        return replace(
+            requantize(plain, plain.dequantize() + change, bits, noise), rotation=rotation
+        )
+    if old.type is not None:
+        return requantize(_as_integers(old), weight, bits, noise)
     if old.g_idx is not None:
         order = old.g_idx.argsort(stable=True)
         by_group = requantize(replace(old, g_idx=None), weight[:, order], bits, noise)
@@ -47,6 +55,23 @@ def requantize(old: Affine, weight: Tensor, bits: int, noise: Tensor | None = No
         codes=codes,
         scales=narrow_scales(scales, old.scales.dtype),
         zeros=zeros.to(torch.uint8),
+    )
+
+
+def _as_integers(affine: Affine) -> Affine:
+    """A weight of a number type as plain integers: exactly if they hold it, and else in 8 bits."""
+    type, size = affine.type, affine.group_size
+    assert type is not None
+    least, most = type.extremes
+    cuts = next((c for c in (1, 2) if all(level * c % 1 == 0 for level in type.levels)), None)
+    reach = cuts and cuts * max(type.zero_points - 1 - least, most + 1)
+    bits = next((bits for bits in BITS if reach and reach <= 1 << bits - 1), None)
+    if not (cuts and bits) or type.has_offsets or size % 32:
+        return round_to_nearest(affine.dequantize(), 8, 32)
+    levels = to_groups(type.table(affine.codes.device)[affine.codes.long()], size)
+    codes = ((levels - affine.zeros[..., None]) * cuts + (1 << bits - 1)).to(torch.uint8)
+    return Affine.of(
+        codes.flatten(1)[:, : affine.codes.shape[1]], affine.scales / cuts, None, bits, size
     )
 
 

@@ -1,4 +1,4 @@
-"""The allocate step: gives each of `gptq_auto`'s tasks a width and a group size."""
+"""The allocate step: gives each of `gptq_auto`'s tasks a width, a type and a group size."""
 
 import functools
 import math
@@ -13,11 +13,12 @@ from qsubclass.affine import group_width
 from qsubclass.diagnostics import format_size
 from qsubclass.formats.sizes import weight_bytes
 from qsubclass.methods.base import Config
-from qsubclass.methods.costs import Choice, at_bits, cost_at_4_bits, share_out
+from qsubclass.methods.costs import Choice, cost_at_4_bits, relative_cost, share_out
+from qsubclass.models.info import is_pretrained
 from qsubclass.pipeline.pack import blank
 from qsubclass.pipeline.plan import Plan, Task
 from qsubclass.pipeline.roles import ROUTER
-from qsubclass.runtimes import Grid, Target
+from qsubclass.runtimes import Grid, Saved, Target
 from qsubclass.runtimes.base import SERVED_GROUPS
 from qsubclass.tensor import AffineQuantizedTensor
 
@@ -31,6 +32,10 @@ def check_budget(model: nn.Module, plan: Plan) -> Plan:
     options = Options(plan)
     reason = f"target={options.budget.target!r} does not take it"
     plan = plan.without({t: reason for t, grids in options.grids.items() if not grids}, unfit=False)
+    layers = [task.layer for task in plan.tasks if task.automatic]
+    if is_pretrained(model) and layers:
+        saved = Saved(options.target.format.name, model, layers)
+        plan = replace(plan, one_grid=any(x.needs_one_grid(saved) for x in options.target.runtimes))
     if (options := Options(plan)).grids:
         options.room(model)
     return plan
@@ -66,13 +71,22 @@ class Options:
 
     def __init__(self, plan: Plan) -> None:
         (self.budget,), self.plan = plan.budgets, plan
-        self.target = Target(self.budget.target, self.budget.format, self.budget.like.activations)
+        self.target = Target(self.budget.target, self.budget.format, self.budget)
         self.grids = {task: self._grids(task) for task in plan.tasks if task.automatic}
 
-    def _grids(self, task: Task) -> list[Grid]:
+    def like(self, task: Task) -> Config:
+        """The task's config, but for its grid."""
+        budget, target = self.budget, self.target
         on_cuda = task.weight.device.type == "cuda"
-        grids = self.target.grids(task.layer)
-        return [grid for grid in grids if not on_cuda or grid.group_size in SERVED_GROUPS]
+        rotate = target.is_ours and not on_cuda if budget.rotate is None else budget.rotate
+        signed = budget.like.signed_scales and target.signed_scales
+        return _replaced(budget.like, signed_scales=signed, rotate=rotate)
+
+    def _grids(self, task: Task) -> list[Grid]:
+        grids = self.target.grids(replace(task, config=self.like(task)).layer)
+        if task.weight.device.type == "cuda":
+            return [grid for grid in grids if not grid.type and grid.group_size in SERVED_GROUPS]
+        return grids
 
     def group_sizes(self, task: Task) -> list[int]:
         return sorted({grid.group_size for grid in self.grids[task]})
@@ -80,7 +94,7 @@ class Options:
     def choose(self, model: nn.Module, costs: Mapping[str, list[float]]) -> Plan:
         def cost(task: Task, grid: Grid) -> float:
             index = self.group_sizes(task).index(grid.group_size)
-            return at_bits(costs[task.weight.name][index], grid.bits)
+            return costs[task.weight.name][index] * relative_cost(self._config(task, grid))
 
         if not self.grids:
             return self.plan
@@ -92,7 +106,7 @@ class Options:
         for (tasks, sizes), index in zip(self._units, indices, strict=True):
             grid = list(sizes)[index]
             for task in tasks:
-                config = self._config(grid)
+                config = self._config(task, grid)
                 chosen[task] = replace(task, config=config, cost=cost(task, grid), automatic=False)
         return replace(self.plan, tasks=[chosen.get(task, task) for task in self.plan.tasks])
 
@@ -101,17 +115,19 @@ class Options:
         """The tasks that get one grid together, and their bytes on each that suits them all."""
         units: dict[str, list[Task]] = {}
         for task in self.grids:
-            units.setdefault(self.target.joined_name(task.weight.name), []).append(task)
+            name = "" if self.plan.one_grid else self.target.joined_name(task.weight.name)
+            units.setdefault(name, []).append(task)
 
         def sizes(tasks: list[Task]) -> dict[Grid, int]:
-            grids = sorted(set.intersection(*(set(self.grids[task]) for task in tasks)))
-            return {g: sum(self._bytes(task, self._config(g)) for task in tasks) for g in grids}
+            grids = sorted(set.intersection(*(set(self.grids[task]) for task in tasks)), key=str)
+            return {
+                g: sum(self._bytes(task, self._config(task, g)) for task in tasks) for g in grids
+            }
 
         return [(tasks, sizes(tasks)) for tasks in units.values()]
 
-    def _config(self, grid: Grid) -> Config:
-        signed = self.budget.like.signed_scales and self.target.signed_scales
-        return _replaced(self.budget.like, signed_scales=signed, **grid._asdict())
+    def _config(self, task: Task, grid: Grid) -> Config:
+        return _replaced(self.like(task), **grid._asdict())
 
     def _bytes(self, task: Task, config: Config) -> int:
         """What the task's tensor will take, with padding."""

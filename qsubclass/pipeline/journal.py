@@ -16,16 +16,18 @@ from qsubclass.calibration.batches import Batch
 from qsubclass.calibration.samples import Sample
 from qsubclass.methods.base import Config, Solution
 from qsubclass.methods.budget import Budget
+from qsubclass.number_types import TYPES
 from qsubclass.pipeline.measure import Findings
 from qsubclass.pipeline.plan import Plan, Task
 from qsubclass.pipeline.ranks import Ranks
 from qsubclass.pipeline.solver import Solved, Solver
+from qsubclass.rotation import Rotation
 from qsubclass.storage import writing
 from qsubclass.storage.reading import PathLike, TensorFiles, read_json
 
 _VERSION = 1
 _KEY = "qsubclass.solved"
-_TENSORS = ("codes", "scales", "zeros")
+_TENSORS = ("codes", "scales", "zeros", "offsets", "outer", "signs")
 _ROUNDING = "bits group_size symmetric signed_scales per_tensor layout activations symmetric_inputs"
 _CONFIG_FIELDS = (*_ROUNDING.split(), "fast", "damping", "block_size")
 
@@ -110,22 +112,30 @@ class ResumingSolver:
 
     def _read(self, name: str, config: Config) -> Solved:
         files, header = self._open()
-        tensors = [files.read(key) for key in _TENSORS]
-        if header.get("name") != name or header.get("digest") != digest(tensors):
+        tensors: Any = {key: files.read(key) for key in _TENSORS if key in files.entries}
+        if header.get("name") != name or header.get("digest") != digest(tensors.values()):
             raise ValueError(
                 f"{files.path} is damaged, or is not the solution of {name}: delete it, and the "
                 "run will go on from there"
             )
-        codes, scales, zeros = tensors
+        scheme, signs = config.scheme, tensors.pop("signs", None)
         affine = Affine(
-            codes, scales, zeros, None, config.bits, config.group_size, config.symmetric
+            **tensors,
+            g_idx=None,
+            bits=scheme.bits,
+            group_size=scheme.group_size,
+            symmetric=scheme.symmetric,
+            type=TYPES[scheme.type] if scheme.type else None,
+            rotation=Rotation(scheme.rotation, signs) if scheme.rotation else None,
         )
         solution = Solution(affine, tuple(header["squares"]), header["damping"])
         return Solved(solution, header["tokens"], tuple(header["extremes"]))
 
     def _write(self, name: str, solved: Solved) -> None:
         (affine, squares, damping), tokens, extremes = solved
-        tensors = {key: getattr(affine, key) for key in _TENSORS}
+        tensors = affine.by_row()
+        if affine.rotation:
+            tensors["signs"] = affine.rotation.signs
         header = {"version": _VERSION, "name": name, "digest": digest(tensors.values())}
         header |= {"squares": squares, "damping": damping, "tokens": tokens, "extremes": extremes}
         try:
@@ -170,7 +180,7 @@ def _describe(config: Config, budget: Budget | None = None) -> str:
     """
     values = vars(config) | (vars(budget) if budget else {})
     usual = {field.name: field.default for field in fields(config)}
-    usual |= {"like": config, "weigh_tokens": True} if budget else {}
+    usual |= {"like": config, "weigh_tokens": True, "types": (), "rotate": None} if budget else {}
     named = [n for n, value in values.items() if n in _CONFIG_FIELDS or value != usual.get(n)]
     return f"{type(config).__name__}({', '.join(f'{n}={values[n]!r}' for n in named)})"
 

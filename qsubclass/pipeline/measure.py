@@ -9,6 +9,7 @@ from typing import Any, TypedDict, cast
 import torch
 from torch import Tensor, nn
 
+from qsubclass.bits import round_up
 from qsubclass.calibration.batches import Batch
 from qsubclass.calibration.gradients import Gradients, measure_gradients
 from qsubclass.calibration.offload import OffloadBudget
@@ -23,7 +24,9 @@ from qsubclass.pipeline.memory import count_tokens
 from qsubclass.pipeline.plan import Plan, Task
 from qsubclass.pipeline.ranks import Ranks
 
-_LEAST_TOKENS, _LEAST_BATCHES = 4096, 4
+_TOKENS, _LEAST_BATCHES = 2048, 4
+_MOST_COLUMNS = 1024
+"""In one Hessian. So few tokens could not pin down a wider one, so a layer may have several."""
 
 
 class Findings(TypedDict):
@@ -62,8 +65,7 @@ def measure(
     budget: OffloadBudget,
     ranks: Ranks,
 ) -> Findings:
-    widest = max(task.weight.matrix(0).shape[1] for task in plan.tasks)
-    some = _spread(batches, max(_LEAST_TOKENS, 2 * widest) // ranks.count)
+    some = _spread(batches, _TOKENS // ranks.count)
     mine = _measure(model, plan, some, device, budget, ranks) if some else {}
     everyone, merged = ranks.gather(mine), dict[str, Any](tokens={}, costs={}, other_uses={})
     for kind, values in merged.items():
@@ -141,10 +143,11 @@ class _Costs:
     device: torch.device | None
     costs: dict[str, list[float]] = field(default_factory=dict)
     """By name, in the order of `group_sizes`"""
-    _open: dict[MatrixId, Statistics] = field(default_factory=dict)
-    _last: tuple[Any, Statistics] | None = None
+    _open: dict[MatrixId, list[Statistics]] = field(default_factory=dict)
+    _last: tuple[Any, list[Statistics]] | None = None
     _pulls: dict[MatrixId, list[Tensor]] = field(default_factory=dict)
-    _amplified: dict[Weight, float] = field(default_factory=dict)
+    _lookups: dict[Weight, tuple[Tensor, float]] = field(default_factory=dict)
+    """Of a tied table: its values as they will be stored, and its `amplification`"""
 
     def observe(self, matrix: MatrixId, samples: Iterable[Sample], as_before: bool) -> None:
         weight, by_position = matrix[0], self.token_weights.get(matrix[0], {})
@@ -155,11 +158,14 @@ class _Costs:
             return
         self._last = None
         if weight in self.tasks:
+            spans = _spans(weight.matrix(0).shape[1])
             if matrix not in self._open:
-                k = weight.matrix(0).shape[1]
-                self._open[matrix] = Statistics(k, self.device or weight.device)
+                device = self.device or weight.device
+                self._open[matrix] = [Statistics(span.stop - span.start, device) for span in spans]
             for sample in samples:
-                self._open[matrix].add(sample.weighted(by_position).inputs)
+                inputs = sample.weighted(by_position).inputs
+                for statistics, span in zip(self._open[matrix], spans, strict=True):
+                    statistics.add(inputs[:, span].contiguous())
                 self._pull(matrix, sample)
             self._last = by_position, self._open[matrix]
 
@@ -172,39 +178,63 @@ class _Costs:
             self._pulls.setdefault(matrix, []).append(pull)
 
     def settle(self, matrix: MatrixId) -> None:
-        statistics, task = self._open.pop(matrix, None), self.tasks.get(matrix[0])
+        pieces, task = self._open.pop(matrix, []), self.tasks.get(matrix[0])
         pulls = self._pulls.pop(matrix, [])
-        if task is None or statistics is None or not statistics.hessian.diagonal().any():
+        if task is None or not any(statistics.is_lit for statistics in pieces):
             return
-        values = self.replacement(matrix)
-        factor = statistics.factor(self.options.budget.like.damping)
-        if self.gradients is None:
-            size = ((values.float() @ statistics.hessian) * values).sum().clamp(min=1e-30)
-            rows = (1 / size).expand(len(values))
-        elif (gradient := self.gradients.products.get(matrix)) and gradient.by_output.any():
-            rows = gradient.of_a_token(self.token_weights.get(matrix[0], ()))
-            rows = rows / (2 * self.gradients.outputs)
-            if matrix[0] in self.gradients.lookups:
-                self._amplified[matrix[0]] = amplification(factor)
-        else:
+        gradient = self.gradients.products.get(matrix) if self.gradients else None
+        if self.gradients and not (gradient and gradient.by_output.any()):
             return
-        pivots = (factor.pivots - factor.ridge).maximum(factor.pivots / 50)  # damping costs nothing
+        like, weight = self.options.like(task), self.replacement(matrix).float()
+        stored, columns, size, unseen, coherent, amplified = [], [], 0.0, 0.0, 0.0, 0.0
+        for statistics, span in zip(pieces, _spans(weight.shape[1]), strict=True):
+            values, pull = weight[:, span], torch.cat(pulls, 1)[span] if pulls else None
+            if not statistics.is_lit:
+                stored.append(values)
+                columns.append(torch.zeros_like(values[0]))
+                continue
+            if rotation := like.rotation_for(values):
+                values, pull = (
+                    rotation.apply(values),
+                    None if pull is None else rotation.apply(pull.T).T,
+                )
+            statistics.turn_(rotation)
+            factor = statistics.factor(self.options.budget.like.damping)
+            pivots = (factor.pivots - factor.ridge).maximum(factor.pivots / 50)  # damping is free
+            stored.append(values)
+            columns.append(pivots[factor.order.argsort()])
+            unseen += factor.unseen
+            coherent += 0 if pull is None else coherent_cost(factor, pull)
+            if self.gradients is None:
+                size += ((values @ statistics.hessian) * values).sum().item()
+            elif matrix[0] in self.gradients.lookups:
+                amplified += amplification(factor) * len(pivots) / weight.shape[1]
+        pivots = torch.cat(columns)
         # The pivots read low on two counts. They come from the very tokens that were fitted. And
         # they take tokens' errors to be independent, which those of alike frames of audio are not.
-        fitted = pivots.sum().item()
-        factors = [factor.unseen / fitted]
-        if pulls and self.gradients and (independent := rows.sum().item() * fitted):
-            coherent = coherent_cost(factor, torch.cat(pulls, 1)) / (2 * self.gradients.outputs)
-            factors.append(coherent / independent)
-        rows = rows * math.prod(max(one, 1) for one in factors)
-        self._add(task, values, rows, pivots[factor.order.argsort()])
+        factors = [unseen / (fitted := pivots.sum().item())]
+        if self.gradients and gradient:
+            rows = gradient.of_a_token(self.token_weights.get(matrix[0], ()))
+            if independent := rows.sum().item() * fitted:
+                factors.append(coherent / independent)
+            rows = rows / (2 * self.gradients.outputs)
+        else:
+            rows = torch.full_like(weight[:, 0], 1 / max(size, 1e-30))
+        if amplified:
+            self._lookups[matrix[0]] = torch.cat(stored, 1), amplified
+        self._add(task, torch.cat(stored, 1), rows * math.prod(max(x, 1) for x in factors), pivots)
 
     def replacement(self, matrix: MatrixId) -> Tensor:
         return matrix[0].values(matrix[1]).to(self.device or matrix[0].device)
 
     def add_lookup(self, task: Task, rows: Tensor) -> None:
-        table = self.replacement((task.weight, 0))
-        share = self._amplified.get(task.weight, 1.0) / table.shape[1]
+        if task.weight in self._lookups:
+            table, amplified = self._lookups.pop(task.weight)
+        else:
+            table, amplified = self.replacement((task.weight, 0)), 1.0
+            if rotation := self.options.like(task).rotation_for(table):
+                table = rotation.apply(table)
+        share = amplified / table.shape[1]
         self._add(task, table, rows, torch.full(table.shape[1:], share, device=table.device))
 
     def _add(self, task: Task, values: Tensor, rows: Tensor, columns: Tensor) -> None:
@@ -212,3 +242,9 @@ class _Costs:
         new = cost_at_4_bits(values, rows.to(columns), columns, sizes).values()
         old = self.costs.get(task.weight.name, [0.0] * len(new))
         self.costs[task.weight.name] = [a + b for a, b in zip(old, new, strict=True)]
+
+
+def _spans(k: int) -> list[slice]:
+    """Runs of columns, of about one length, that cut through no usual block."""
+    length = round_up(-(-k // -(-k // _MOST_COLUMNS)), 256)
+    return [slice(start, min(start + length, k)) for start in range(0, k, length)]

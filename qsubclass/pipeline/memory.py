@@ -82,7 +82,7 @@ def estimate(model: nn.Module, tasks: list[Task], tokens: int, solves_on_cpu: bo
     for task in tasks:
         weight, config = task.weight, task.config
         n, k = weight.matrix(0).shape
-        solved = Header(n, k, config.scheme._replace(symmetric=False, activations=None))
+        solved = Header(n, k, config.scheme._replace(symmetric=False, activations=None, type=None))
         packed += weight.parts * matrix_bytes(solved, Native)
         working = 4 * (9 * k * k + 10 * n * k if config.wants_statistics else 4 * n * k)
         solver = max(solver, working * solves_on_cpu + weight.tensor.nbytes)

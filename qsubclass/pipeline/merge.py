@@ -116,7 +116,9 @@ def _repacked(
         return affine.within(spec.dtype)
 
     affine = [matrix(old[e], e) for e in range(len(old))] if spec.stacked else matrix(old, ...)
-    pinned = spec.pinned and spec.layout.refusal(spec.scheme._replace(bits=bits)) is None
+    pinned = (
+        spec.pinned and spec.layout.objection(spec.scheme._replace(bits=bits, type=None)) is None
+    )
     try:
         return AffineQuantizedTensor.from_affine(
             affine,

@@ -9,14 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qsubclass.affine import Affine, group_count
+from qsubclass.affine import Affine
 from qsubclass.diagnostics import warn_once
 from qsubclass.layouts import Layout, Scheme, fastest_layout
+from qsubclass.layouts.base import CALIBRATED
 from qsubclass.methods.base import Config, Solution
 from qsubclass.pipeline.plan import Task
 from qsubclass.pipeline.report import LayerReport
 from qsubclass.pipeline.solver import Solved
-from qsubclass.tensor import AffineQuantizedTensor
+from qsubclass.tensor import AffineQuantizedTensor, storage
 from qsubclass.tensor.dtensor import is_dtensor
 
 
@@ -27,11 +28,12 @@ def pack(task: Task, parts: list[Solved]) -> tuple[Tensor, LayerReport]:
     k, dtype = weight.matrix(0).shape[1], weight.tensor.dtype
     affines = [part.affine(k, weight.device).within(dtype) for part in parts]
     activations, input_grid = config.activations, None
-    if activations == "int8_static" and not any(part.tokens for part in parts):
-        warn_once(f"no batch reached {weight.name!r}, so its activation scales are dynamic.")
-        activations = "int8"
-    elif activations == "int8_static":
-        input_grid = _input_grid(parts, config.symmetric_inputs)
+    if activations in CALIBRATED and not any(part.tokens for part in parts):
+        activations = {"int8_static": "int8", "fp8_static": "fp8"}.get(activations)  # type: ignore[assignment]
+        outcome = "activation scales are dynamic" if activations else "activations stay exact"
+        warn_once(f"no batch reached {weight.name!r}, so its {outcome}.")
+    elif activations in CALIBRATED:
+        input_grid = _input_grid(parts, activations, config.symmetric_inputs)
     tensor = AffineQuantizedTensor.from_affine(
         affines if weight.tensor.dim() == 3 else Affine.cat(affines),
         dtype=weight.tensor.dtype,
@@ -56,13 +58,9 @@ def blank(task: Task, config: Config) -> AffineQuantizedTensor:
 
 @functools.lru_cache(4096)
 def _blank_matrix(shape: tuple[int, int], scheme: Scheme, layout: Layout) -> AffineQuantizedTensor:
-    codes = torch.empty(shape, dtype=torch.uint8, device="meta")
-    zeros = codes.new_empty(shape[0], group_count(shape[1], scheme.group_size))
-    affine = Affine.of(
-        codes, zeros.bfloat16(), None if scheme.symmetric else zeros, scheme.bits, scheme.group_size
-    )
+    affine = storage.blank(*shape, scheme, torch.device("meta"), torch.bfloat16)
     weight = AffineQuantizedTensor.from_affine(affine, dtype=torch.float32, layout=layout)
-    grid = torch.empty(2, device="meta") if scheme.activations == "int8_static" else None
+    grid = torch.empty(2, device="meta") if scheme.activations in CALIBRATED else None
     return weight.with_parts(weight.parts._replace(input_grid=grid))
 
 
@@ -81,9 +79,13 @@ def _sharded(task: Task) -> tuple[Tensor, LayerReport]:
     return (tensor.mT if task.weight.transposed else tensor), report
 
 
-def _input_grid(parts: list[Solved], symmetric: bool) -> Tensor:
-    """(scale, zero point) of the int8 grid that just holds every input seen."""
+def _input_grid(parts: list[Solved], kind: str, symmetric: bool) -> Tensor:
+    """(scale, zero point) of the grid that just holds every input seen."""
     low, high = min(p.extremes[0] for p in parts), max(p.extremes[1] for p in parts)
+    if kind != "int8_static":  # a power of two, which costs a float nothing
+        reach = 448 * (6 if kind == "nvfp4" else 1)
+        scale = 2.0 ** math.ceil(math.log2(max(-low, high) / reach or 1.0))
+        return torch.tensor([scale, 0], dtype=torch.float32, device="cpu")
     scale = (max(-low, high) / 127 if symmetric else (high - low) / 255) or 1.0
     zero = 0 if symmetric else round(-128 - low / scale)
     return torch.tensor([scale, zero], dtype=torch.float32, device="cpu")
@@ -101,6 +103,8 @@ def _report(task: Task, tensor: AffineQuantizedTensor, parts: list[Solved]) -> L
         method="data-free" if data_free else task.config.method,
         bits=task.config.bits,
         group_size=task.config.group_size,
+        type=task.config.type,
+        rotation=task.config.scheme.rotation,
         activations=tensor.spec.scheme.activations,
         layout=type(tensor.packing).__name__,
         shape=tuple(tensor.shape),

@@ -13,6 +13,7 @@ from qsubclass.calibration.upstream import is_offloading
 from qsubclass.calibration.weights import Weight
 from qsubclass.diagnostics import listed, warn_once
 from qsubclass.formats.base import Header, Layer
+from qsubclass.layouts.base import CALIBRATED
 from qsubclass.methods.base import Config, Request
 from qsubclass.methods.budget import Budget
 from qsubclass.pipeline.roles import (
@@ -86,7 +87,7 @@ class Task:
 
     @property
     def needs_data(self) -> bool:
-        static = self.config.activations == "int8_static"
+        static = self.config.activations in CALIBRATED
         return static or (self.config.wants_statistics and not self.is_table)
 
     @property
@@ -124,6 +125,8 @@ class Plan:
     """The size of each weight that the config covers, but that is no linear map"""
     budgets: set[Budget] = field(default_factory=set)
     """That of the automatic tasks, if there are any"""
+    one_grid: bool = False
+    """Whether the budget's target needs them all to get the same"""
 
     def without(self, reasons: Mapping[Task, str], *, unfit: bool = True) -> "Plan":
         """These tasks' weights stay float. Raises if nothing is left."""

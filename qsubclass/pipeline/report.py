@@ -30,12 +30,16 @@ class LayerReport:
     """Such as "gptq" or "rounding"; "data-free" for one that wanted data and saw none"""
     bits: int
     group_size: int
+    type: str | None = None
+    """The number type; None for plain integers"""
+    rotation: int | None = None
+    """The block of the Hadamard matrix that its inputs go through"""
     activations: str | None
     layout: str
     shape: tuple[int, ...]
     """[out, in], or [experts, out, in]"""
     error: float
-    """For "gptq", the output's relative error on the calibration data; otherwise the weight's"""
+    """For "gptq", the output's relative error, on held-out tokens; otherwise the weight's"""
     rounding_error: float
     """The same for plain min/max rounding"""
     bytes: int

@@ -10,6 +10,7 @@ from torch import Tensor
 from qsubclass.affine import Affine
 from qsubclass.bits import pack_bits, unpack_bits
 from qsubclass.calibration.samples import Sample
+from qsubclass.layouts.base import CALIBRATED
 from qsubclass.methods.base import Solution
 from qsubclass.methods.hessian import Statistics
 from qsubclass.pipeline.plan import Task
@@ -32,7 +33,7 @@ class Solved(NamedTuple):
     extremes: tuple[float, float] = (0.0, 0.0)
 
     def affine(self, k: int, device: torch.device) -> Affine:
-        stored = self.solution.affine.map(lambda tensor: tensor.to(device))
+        stored = self.solution.affine.to(device)
         return replace(stored, codes=unpack_bits(stored.codes, stored.bits, k))
 
 
@@ -47,7 +48,7 @@ class Solver:
     def observe(self, task: Task, part: int, samples: Iterable[Sample], as_before: bool) -> None:
         """Add to the matrix's statistics. `as_before`: the samples are those of the last call."""
         sums = task.config.wants_statistics
-        static = task.config.activations == "int8_static"
+        static = task.config.activations in CALIBRATED
         wants = (sums, task.wants_references, static, task.token_weights)
         if as_before and self._last is not None and self._last[0] == wants:
             self._inputs[task, part] = self._last[1]
@@ -95,7 +96,7 @@ class Solver:
         except OverflowError as error:
             raise ValueError(f"{task.label(part)}: {error}") from None
         affine = replace(solution.affine, codes=pack_bits(solution.affine.codes, task.config.bits))
-        return solution._replace(affine=affine if weight.is_meta else affine.map(Tensor.cpu))
+        return solution._replace(affine=affine if weight.is_meta else affine.to("cpu"))
 
     def _weight(self, task: Task, part: int) -> Tensor:
         values = task.weight.values(part)

@@ -2,7 +2,11 @@
 
 from qsubclass.affine import BITS
 from qsubclass.formats.base import Layer
+from qsubclass.formats.native import Native
+from qsubclass.number_types import TYPES
 from qsubclass.runtimes.base import Grid, Runtime
+
+_BELL_GROUPS = (32, 64, 128)
 
 
 class PyTorch(Runtime):
@@ -10,10 +14,17 @@ class PyTorch(Runtime):
     bits, group_sizes = BITS, (32, 64, 96, 128, 192, 256, -1)
     float_kinds = ()
     int8_inputs = True
+    types, rotates = TYPES, True
 
     def grids(self, layer: Layer, format: str) -> list[Grid]:
         """A short last group serves only where no group size divides the row."""
         k, rounded = layer.header.k, layer.header.scheme.activations
         sizes = (32, 64) if rounded else self.group_sizes  # the inputs share those groups
         fitting = [size for size in sizes if k % size == 0 or (k % 32 and size < k)]
-        return [Grid(bits, size) for bits in self.bits for size in fitting or [32]]
+        plain = [Grid(bits, size) for bits in self.bits for size in fitting or [32]]
+        if format != Native.name or not layer.header.scheme.symmetric:
+            return plain
+        # Rotated weights are all bell-shaped. With one kind, a model's blocks share compiled code.
+        if layer.header.scheme.rotation:
+            return [Grid(bits, size, f"bell{bits}") for bits in BITS for size in _BELL_GROUPS]
+        return plain + [Grid(bits, size, f"bell{bits}") for bits in BITS for size in (32, 64)]

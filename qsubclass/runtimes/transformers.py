@@ -42,7 +42,10 @@ _CONVERTED = (
 class Transformers(Runtime):
     name = title = "transformers"
     formats = ("compressed-tensors",)
-    tunable = False  # what it reads of a mix of schemes depends on the architecture
+    float_kinds = ("embedding", "expert")
+
+    def needs_one_grid(self, saved: Saved) -> bool:
+        return any(_obstacles(saved.model, saved.layers))
 
     def to_layer(self, layer: Layer, format: str) -> Iterator[str]:
         header = layer.header

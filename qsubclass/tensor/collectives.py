@@ -11,7 +11,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from qsubclass.affine import Affine, group_count
 from qsubclass.tensor import storage
 from qsubclass.tensor.fallback import MisfitError
 from qsubclass.tensor.storage import Parts
@@ -52,11 +51,8 @@ def blank(w: AffineQuantizedTensor, length: int) -> AffineQuantizedTensor:
     """Zeros in the scheme and layout of `w`, and of its shape but for `length` along axis 0."""
     spec, shape = w.spec, (length, *w.shape[1:])
     n, k = shape[:-3:-1] if spec.transposed else shape[-2:]
-    bits, group_size, symmetric = spec.scheme.bits, spec.scheme.group_size, spec.scheme.symmetric
-    scales = w.parts.scales.new_zeros(n, group_count(k, group_size))
-    codes = scales.new_full((n, k), 1 << bits - 1, dtype=torch.uint8)
-    zeros = None if symmetric else torch.full_like(scales, 1 << bits - 1, dtype=torch.uint8)
-    packed = spec.layout.pack(Affine.of(codes, scales, zeros, bits, group_size))
+    zeros = storage.blank(n, k, spec.scheme, w.device, w.parts.scales.dtype)
+    packed = storage.pack(zeros, spec.layout, None).packed
     matrix = (w.parts.expert(0) if spec.stacked else w.parts).with_packed(packed)
     parts = storage.stack([matrix] * length) if spec.stacked else matrix.map(Tensor.clone)
     return AffineQuantizedTensor(parts, spec._replace(n=n, k=k), shape)

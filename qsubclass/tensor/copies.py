@@ -116,7 +116,7 @@ def _in_form_of(target: AffineQuantizedTensor, source: AffineQuantizedTensor) ->
     if alike and scale_dtype == source.parts.scales.dtype:
         return source.parts
 
-    def convert(affine: Any) -> Any:
+    def convert(affine: Any) -> Any:  # a number type has one layout, so this is a plain weight
         scales = affine.scales.to(scale_dtype)
         if not torch.equal(scales.float(), affine.scales.float()):
             raise refuse(f"its scales do not fit {scale_dtype}")

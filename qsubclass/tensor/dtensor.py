@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from qsubclass.layouts import Scheme
+from qsubclass.number_types import TYPES
 from qsubclass.tensor.upstream import is_fsdp_managed
 
 
@@ -40,13 +42,14 @@ def check_not_fsdp(model: nn.Module, holders: Iterable[nn.Module]) -> None:
 
 
 def quantize_shards(
-    weight: Any, quantize: Callable[[Tensor], Tensor], group_size: int, per_tensor: bool
+    weight: Any, quantize: Callable[[Tensor], Tensor], scheme: Scheme, spans_rows: bool
 ) -> Tensor:
     """A DTensor with the same placements, holding what the unsplit weight would quantize to."""
     from torch.distributed.tensor import distribute_tensor
 
     weight, mesh, placements = weight.detach(), weight.device_mesh, weight.placements
     k = width = weight.shape[-1]
+    group_size, block = scheme.group_size, TYPES[scheme.type].block if scheme.type else 0
     for axis, placement in enumerate(placements):
         if placement.is_partial():
             raise ValueError("a weight that is a partial sum cannot be quantized: reduce it first")
@@ -58,7 +61,10 @@ def quantize_shards(
                     f"shards of {width} of the {k} input columns cut through groups of "
                     f"{group_size}; valid group sizes divide {width}, such as {[*valid, -1]}"
                 )
-    if per_tensor or (group_size == -1 and width < k):  # a scale depends on several shards
+    if width < k and (refusal := scheme.cut_refusal(width)):
+        raise ValueError(f"shards of {width} of the {k} input columns {refusal}")
+    # A scale depends on several shards, or a sign on its column's place in the whole.
+    if spans_rows or (width < k and (-1 in (group_size, block) or scheme.rotation)):
         whole = quantize(weight.full_tensor())
         return distribute_tensor(whole, mesh, placements, src_data_rank=None)
     return map_shard(weight, quantize)

@@ -11,27 +11,30 @@ from typing import Any
 import torch
 
 from qsubclass.layouts import LAYOUTS, Scheme, fastest_layout
+from qsubclass.number_types import type_named
 from qsubclass.tensor.storage import Parts, Spec, repack
 from qsubclass.tensor.subclass import AffineQuantizedTensor
 
-VERSION = 1
+VERSION = 2
+"""It adds the number type and the rotation. A weight with neither is still saved as version 1."""
 _SPEC = ("pinned", "dtype", "n", "k", "transposed", "stacked")
-_SCHEME = ("bits", "group_size", "symmetric", "activations")
-_PARTS = ("codes", "scales", "zeros", "order", "input_grid")
+_SCHEME: dict[int, tuple[str, ...]] = {1: ("bits", "group_size", "symmetric", "activations")}
+_PARTS: dict[int, tuple[str, ...]] = {1: ("codes", "scales", "zeros", "order", "input_grid")}
+_SCHEME[2], _PARTS[2] = (*_SCHEME[1], "type", "rotation"), (*_PARTS[1], "signs")
 
 
 def _reduce(tensor: AffineQuantizedTensor) -> tuple[Any, ...]:
-    spec = tensor.spec
+    spec, version = tensor.spec, VERSION if tensor.spec.scheme.is_wide else 1
     state = {
         **{field: getattr(spec, field) for field in _SPEC},
         "layout": (spec.layout.name, asdict(spec.layout)),
-        "scheme": tuple(getattr(spec.scheme, field) for field in _SCHEME),
-        "parts": {field: getattr(tensor.parts, field) for field in _PARTS},
+        "scheme": tuple(getattr(spec.scheme, field) for field in _SCHEME[version]),
+        "parts": {field: getattr(tensor.parts, field) for field in _PARTS[version]},
         "shape": tuple(tensor.shape),
         "stride": tensor.stride(),
         "parameter": isinstance(tensor, torch.nn.Parameter),
     }
-    return rebuild, (VERSION, state)
+    return rebuild, (version, state)
 
 
 def rebuild(version: int, state: dict[str, Any]) -> torch.Tensor:
@@ -43,7 +46,9 @@ def rebuild(version: int, state: dict[str, Any]) -> torch.Tensor:
     name, fields = state["layout"]
     if name not in LAYOUTS:
         raise ValueError(f"unknown layout {name!r}: import the module that registers it first")
-    scheme = Scheme(**dict(zip(_SCHEME, state["scheme"], strict=True)))
+    scheme = Scheme(**dict(zip(_SCHEME[version], state["scheme"], strict=True)))
+    if scheme.type is not None:
+        type_named(scheme.type)
     spec = Spec(LAYOUTS[name](**fields), scheme=scheme, **{field: state[field] for field in _SPEC})
     parts = Parts(**state["parts"])
     if not spec.pinned and not parts.codes.is_meta:  # `map_location` may have changed the device

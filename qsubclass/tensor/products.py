@@ -8,9 +8,11 @@ from torch import Tensor
 
 from qsubclass.diagnostics import warn_once
 from qsubclass.kernels.grouped import multiply_experts
-from qsubclass.kernels.lookup import FUSED_LAYOUTS
+from qsubclass.kernels.wide import wide_grouped_linear, wide_linear
+from qsubclass.layouts.base import SMALL_FLOATS
 from qsubclass.tensor import unfused
 from qsubclass.tensor.fallback import Encoded, unsupported
+from qsubclass.tensor.storage import Parts, Spec
 from qsubclass.tensor.subclass import TORCH_FUNCTIONS, AffineQuantizedTensor, implements
 from qsubclass.tensor.upstream import any_autocast, decompose, in_forward_ad, in_func_transform
 
@@ -26,8 +28,15 @@ def fused_linear(x: Tensor, w: AffineQuantizedTensor, bias: Tensor | None = None
         x = _densified(x)
     if bias is not None and (bias.shape != (spec.n,) or bias.dtype != x.dtype):
         return fused_linear(x, w).add_(bias)
-    parts, scheme = w.parts, spec.scheme
-    int8_inputs = spec.int8_inputs and _may_round_inputs()
+    return _product(x, w.parts, spec, bias)
+
+
+def _product(x: Tensor, parts: Parts, spec: Spec, bias: Tensor | None) -> Tensor:
+    scheme = spec.scheme
+    rounds = scheme.activations is not None and _may_round_inputs()
+    int8_inputs, x = rounds and spec.int8_inputs, parts.prepare(x, spec, not rounds)
+    if spec.is_wide:
+        return wide_linear(x, *parts.wide_arguments(spec), int8_inputs, bias)
     tensors = (
         parts.codes,
         parts.scales,
@@ -35,9 +44,7 @@ def fused_linear(x: Tensor, w: AffineQuantizedTensor, bias: Tensor | None = None
         bias,
         parts.input_grid if int8_inputs else None,
     )
-    return spec.layout.op(
-        parts.prepare(x), *tensors, spec.n, scheme.bits, scheme.group_size, int8_inputs
-    )
+    return spec.layout.op(x, *tensors, spec.n, scheme.bits, scheme.group_size, int8_inputs)
 
 
 def _mismatch(x: Tensor, w: AffineQuantizedTensor) -> RuntimeError:
@@ -57,7 +64,7 @@ def _densified(x: Tensor) -> Tensor:
 def _may_round_inputs() -> bool:
     """A tangent arrives here just as an input does, and rounding it would spoil the derivative."""
     if in_forward_ad():
-        warn_once("under forward-mode differentiation, activations are not rounded to int8.")
+        warn_once("under forward-mode differentiation, activations are not rounded.")
     return not in_forward_ad()
 
 
@@ -141,10 +148,15 @@ def grouped_mm(
         return unfused.over_outputs(x, w, offs)
     if x.dtype != spec.dtype or x.shape[-1] != spec.k:
         raise _mismatch(x, w)
-    int8_inputs = spec.int8_inputs and _may_round_inputs()
+    assert offs is not None
+    rounds = spec.scheme.activations is not None and _may_round_inputs()
+    int8_inputs = rounds and spec.int8_inputs
+    if spec.scheme.activations in SMALL_FLOATS or (spec.scheme.rotation and not spec.is_wide):
+        x = w.parts.prepare_experts(x, offs, spec, not rounds)
+    if spec.is_wide:
+        return wide_grouped_linear(x, offs, *w.parts.wide_arguments(spec), int8_inputs)
     parts = w.parts if int8_inputs else w.parts._replace(input_grid=None)
     scheme = spec.n, spec.scheme.bits, spec.scheme.group_size, int8_inputs
-    assert offs is not None
     return multiply_experts(
         x, offs, spec.layout.name, *parts.packed, parts.order, parts.input_grid, *scheme
     )
@@ -155,12 +167,7 @@ def embedding(w: AffineQuantizedTensor, indices: Tensor, *backward_options: Any)
     spec = w.spec
     if spec.transposed or w.dim() != 2:
         raise unsupported("An embedding on a transposed weight, or on a stack of them,")
-    layout = spec.layout
-    # Without a kernel, plain ops serve, which a compiler can fuse. An exporter must see one op.
-    whole = (indices.is_cpu and layout.name in FUSED_LAYOUTS) or torch.compiler.is_exporting()
-    lookup = layout.embedding_op if whole else layout.reference_embedding
-    sizes = spec.n, spec.k, spec.scheme.bits, spec.scheme.group_size
-    return w.parts.restore(lookup(indices, *w.parts.packed, *sizes, spec.dtype))
+    return w.parts.restore(w.parts.look_up(indices, spec, spec.dtype))
 
 
 # In eager mode `linear` reaches `__torch_dispatch__` as two calls, `t` and `mm`, which cost more

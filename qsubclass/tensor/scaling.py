@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qsubclass import scale_bytes
 from qsubclass.affine import Affine
 from qsubclass.tensor import storage
 from qsubclass.tensor.fallback import Encoded, unsupported
@@ -14,6 +15,7 @@ from qsubclass.tensor.subclass import AffineQuantizedTensor, implements
 from qsubclass.tensor.upstream import has_values
 
 aten = torch.ops.aten
+_WIDE_RANGE = (torch.bfloat16, torch.float32)
 
 
 @implements(aten.mul_.Tensor, aten.mul_.Scalar)
@@ -33,7 +35,7 @@ def _rescale(w: Tensor, factor: Any, op: Any) -> Tensor:
         raise unsupported(f"{what} by a quantized weight")
     spec, checked = w.spec, has_values(w.parts.scales)
     power_of_two = isinstance(factor, int | float) and abs(math.frexp(factor)[0]) == 0.5
-    if not (checked or w.is_meta or (power_of_two and w.parts.scales.dtype != torch.float16)):
+    if not (checked or w.is_meta or (power_of_two and w.parts.scales.dtype in _WIDE_RANGE)):
         raise unsupported(f"{what} in a traced graph, where its exactness cannot be checked,")
     if not isinstance(factor, Tensor):
         factor = torch.full((), factor, dtype=torch.float64)
@@ -45,6 +47,8 @@ def _rescale(w: Tensor, factor: Any, op: Any) -> Tensor:
     rows = iter(factors[..., :1] if spec.stacked else factors[None, :, :1])
 
     def rescale(affine: Affine) -> Affine:
+        if affine.type:
+            return _rescale_type(affine, op(torch.ones((), dtype=torch.float64), next(rows)), what)
         exact = op(affine.scales.to(work).double(), next(rows))
         scales = exact.to(affine.scales.dtype)
         if checked:
@@ -58,3 +62,15 @@ def _rescale(w: Tensor, factor: Any, op: Any) -> Tensor:
         return replace(affine, scales=scales.to(w.device))
 
     return w.copy_(w.with_parts(storage.repack(w.parts, spec, spec.layout, rescale)))
+
+
+def _rescale_type(affine: Affine, factors: Tensor, what: str) -> Affine:
+    scaled = affine.scaled(factors.to(affine.scales))
+    if affine.scales.is_meta:
+        return scaled
+    exact = affine.scales.to(factors) * factors
+    if not (torch.equal(scaled.scales.to(exact), exact) and scale_bytes.is_exact(scaled)):
+        raise unsupported(
+            f"{what} by a factor that the scales of {affine.type} cannot take exactly"
+        )
+    return scaled

@@ -14,7 +14,7 @@ from torch import Tensor
 from qsubclass.affine import FLOAT_DTYPES, Affine, narrow_scales
 from qsubclass.bits import compact
 from qsubclass.layouts import Layout, Scheme, check_layout, fastest_layout
-from qsubclass.layouts.base import Activations
+from qsubclass.layouts.base import CALIBRATED, Activations
 from qsubclass.methods.base import Config
 from qsubclass.tensor import storage
 from qsubclass.tensor.dtensor import is_dtensor, quantize_shards
@@ -50,7 +50,7 @@ def implements(*ops: Any, table: dict[Any, Handler] = ATEN_OPS) -> Callable[[Han
 
 
 class AffineQuantizedTensor(Encoded):
-    """A frozen float weight, stored as W = (q - z) * s in some layout's packed order.
+    """A frozen float weight, stored as codes and scales in some layout's packed order.
 
     It is an [N, K] matrix or an [E, N, K] stack of experts, or the transpose of either. Products
     with it run the layout's fused kernel. An op with no packed form reads the dequantized values
@@ -92,7 +92,7 @@ class AffineQuantizedTensor(Encoded):
             )
         if is_dtensor(weight):
             local = functools.partial(cls.from_float, config=config)
-            return quantize_shards(weight, local, config.group_size, config.per_tensor)  # type: ignore[return-value]
+            return quantize_shards(weight, local, config.scheme, config.spans_rows)  # type: ignore[return-value]
         if isinstance(weight, cls):
             raise ValueError("the weight is already quantized; `.dequantize()` it first")
         if weight.dim() not in (2, 3) or weight.numel() == 0:
@@ -100,7 +100,7 @@ class AffineQuantizedTensor(Encoded):
         check_dtype(weight.dtype)
         if not weight.is_meta and not weight.isfinite().all():
             raise ValueError("the weight holds NaN or infinity")
-        if config.activations == "int8_static":
+        if config.activations in CALIBRATED:
             raise ValueError("static activations need data: use quantize_(..., calibration=...)")
         matrices = [
             config.without_data(one).within(weight.dtype)
@@ -144,19 +144,20 @@ class AffineQuantizedTensor(Encoded):
         """Pack one trusted matrix, or one an expert. `input_grid` is [2], or [E, 2]."""
         check_dtype(dtype)
         matrices = [affine] if isinstance(affine, Affine) else list(affine)
-        if len({(m.bits, m.group_size, m.codes.shape) for m in matrices}) != 1:
-            raise ValueError("experts must agree in shape, bits and group size")
-        if (activations == "int8_static") != (input_grid is not None):
-            raise ValueError('input_grid and activations="int8_static" go together')
+        if len({(Scheme.of(m)._replace(symmetric=True), m.codes.shape) for m in matrices}) != 1:
+            raise ValueError("experts must agree in shape, bits, group size, type and rotation")
+        if (activations in CALIBRATED) != (input_grid is not None):
+            raise ValueError('input_grid goes with static activations, such as "int8_static"')
         first, stacked = matrices[0], not isinstance(affine, Affine)
         device, (n, k) = first.codes.device, first.codes.shape
         symmetric = all(matrix.symmetric for matrix in matrices)
-        scheme = Scheme(first.bits, first.group_size, symmetric, activations)
+        scheme = Scheme.of(first, activations)._replace(symmetric=symmetric)
         check_layout(layout, scheme)
         chosen = layout or fastest_layout(scheme, device)
         spec = Spec(chosen, layout is not None, scheme, dtype, n, k, stacked=stacked)
 
-        scales = narrow_scales(torch.stack([matrix.scales for matrix in matrices]), dtype)
+        scales = torch.stack([matrix.scales for matrix in matrices])
+        scales = scales if first.type else narrow_scales(scales, dtype)
         experts = [
             storage.pack(replace(matrix, scales=scale, symmetric=symmetric), chosen, None)
             for matrix, scale in zip(matrices, scales, strict=True)
@@ -195,7 +196,7 @@ class AffineQuantizedTensor(Encoded):
         """The weight as a plain tensor of the same shape, in its own dtype by default."""
         spec, parts = self.spec, self.parts
         if 0 in self.shape:
-            return parts.scales.new_empty(self.shape, dtype=dtype or spec.dtype)
+            return parts.codes.new_empty(self.shape, dtype=dtype or spec.dtype)
         experts = map(parts.expert, range(len(parts.codes))) if spec.stacked else [parts]
         matrices = [storage.unpack(one, spec).dequantize(dtype or spec.dtype) for one in experts]
         dense = torch.stack(matrices) if spec.stacked else matrices[0]

@@ -66,9 +66,7 @@ def _can_look_up(a: Tensor, w: AffineQuantizedTensor) -> bool:
 
 def _blocks(parts: Parts, spec: Spec, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
     """Consecutive rows of one matrix, and their values, with the columns in packed order."""
-    sizes = spec.n, spec.k, spec.scheme.bits, spec.scheme.group_size
     height = max(1, _VALUES_AT_ONCE // spec.k)
     for start in range(0, spec.n, height):
         rows = torch.arange(start, min(start + height, spec.n), device="cpu")
-        block = spec.layout.embedding_op(rows, *parts.packed, *sizes, dtype)
-        yield slice(start, start + height), block
+        yield slice(start, start + height), parts.look_up(rows, spec, dtype)

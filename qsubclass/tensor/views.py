@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from qsubclass.affine import Affine
-from qsubclass.layouts import check_layout, fastest_layout
+from qsubclass.layouts import Scheme, check_layout, fastest_layout
+from qsubclass.number_types import TYPES
 from qsubclass.tensor import storage, upstream
 from qsubclass.tensor.fallback import Caller, MisfitError, unsupported
 from qsubclass.tensor.storage import Parts, Spec
@@ -192,17 +193,20 @@ def slice_(
         rows = w.parts.packed.map(lambda part: part[blocks])
         return _view(w, shape, w.stride(), w.parts.with_packed(rows), **size)
 
-    codes_at, groups_at = _region(w, axis, span)
+    region = _region(w, axis, span)
 
     def cut(whole: Affine) -> Affine:
-        scales, zeros = whole.scales[groups_at], whole.zeros[groups_at]
-        return replace(whole, codes=whole.codes[codes_at], scales=scales, zeros=zeros)
+        pieces: Any = {name: tensor[region[name]] for name, tensor in whole.by_row().items()}
+        if axis == "k" and (rotation := whole.rotation):
+            pieces["rotation"] = rotation._replace(signs=rotation.signs[span])
+        return replace(whole, **pieces)
 
     def write_back(new: Parts) -> None:
         if spec.stacked:
             raise unsupported("Writing to a slice of stacked experts")
         whole, update = w.unpack(), storage.unpack(new, piece_spec)
-        if axis == "k" and spec.scheme.group_size == -1 and not _same_grids(whole, update):
+        ours, theirs = whole.by_row(), update.by_row()
+        if not all(torch.equal(ours[name], theirs[name]) for name in ours if region[name] is ...):
             raise ValueError(
                 "these columns share each row's scale with the others, so writing them with new "
                 "scales would change those too. Copy the whole weight. Load a checkpoint of "
@@ -210,8 +214,14 @@ def slice_(
             )
         if whole.g_idx is not None and not torch.equal(whole.g_idx, update.g_idx):  # type: ignore[arg-type]
             raise ValueError("these rows have another act-order than the weight's other rows")
-        whole.codes[codes_at] = update.codes
-        whole.scales[groups_at], whole.zeros[groups_at] = update.scales, update.zeros
+        if whole.rotation and update.rotation and axis == "k":
+            signs = whole.rotation.signs.clone()
+            signs[span] = update.rotation.signs
+            whole = replace(whole, rotation=whole.rotation._replace(signs=signs))
+        elif whole.rotation and not whole.rotation.same_as(update.rotation):
+            whole = _with_rotation(whole, update)
+        for name, tensor in ours.items():
+            tensor[region[name]] = theirs[name]
         aten.copy_(w, w.with_parts(storage.pack(whole, spec.layout, w.parts.input_grid)))
 
     piece = _view(w, shape, w.stride(), storage.repack(w.parts, spec, spec.layout, cut), **size)
@@ -220,25 +230,36 @@ def slice_(
     return piece
 
 
-def _same_grids(a: Affine, b: Affine) -> bool:
-    return torch.equal(a.scales, b.scales) and torch.equal(a.zeros, b.zeros)
+def _with_rotation(whole: Affine, update: Affine) -> Affine:
+    """Rows share one rotation. Only a blank weight, which is being filled, can take another."""
+    if whole.stored_values().any():
+        raise ValueError("these rows have another rotation than the weight's other rows")
+    return replace(whole, rotation=update.rotation)
 
 
-def _region(w: AffineQuantizedTensor, axis: str, span: slice) -> tuple[Any, Any]:
-    """Where a slice lies in the unpacked codes, and in the scales and zeros."""
+def _region(w: AffineQuantizedTensor, axis: str, span: slice) -> dict[str, Any]:
+    """Where a slice lies in each of `Affine.by_row`. `...` means that it shares all of that one."""
+    names = ("codes", "scales", "zeros", "offsets", "outer")
     if axis == "n":
-        return span, span
+        return dict.fromkeys(names, span)
     group, k = w.spec.scheme.group_size, w.spec.k
     if w.parts.order is not None:
         raise MisfitError("an act-order weight's groups are scattered, so its inputs cannot be cut")
-    if group == -1:
-        return (..., span), ...
-    if span.step != 1 or span.start % group or (span.stop % group and span.stop != k):
+    scheme = w.spec.scheme
+    ends = (span.start, span.stop % k) if span.step == 1 else (1,)
+    if refusal := next(filter(None, map(scheme.cut_refusal, ends)), None):
+        raise MisfitError(f"input columns {span.start}:{span.stop} of {k} {refusal}")
+    if group != -1 and (span.step != 1 or span.start % group or span.stop % k % group):
         raise MisfitError(
             f"input columns {span.start}:{span.stop} of {k} cut through a group: a slice must be "
             f"contiguous, start at a multiple of {group}, and end at one or at {k}"
         )
-    return (..., span), (..., slice(span.start // group, math.ceil(span.stop / group)))
+
+    def every(size: int) -> Any:
+        return (slice(None), slice(span.start // size, -(-span.stop // size))) if size > 0 else ...
+
+    block = TYPES[scheme.type].block if scheme.type else 0
+    return dict.fromkeys(names, every(group)) | {"codes": (..., span), "outer": every(block)}
 
 
 @implements(aten.split.Tensor)
@@ -265,8 +286,8 @@ def _first_of_alike(tensors: Sequence[Tensor], verb: str) -> AffineQuantizedTens
     }
     if len(kinds) > 1:
         raise MisfitError(
-            f"cannot {verb} weights that differ in bits, group size, activations, dtype or "
-            f"orientation: {quantized}"
+            f"cannot {verb} weights that differ in bits, group size, type, rotation, activations, "
+            f"dtype or orientation: {quantized}"
         )
     return quantized[0]
 
@@ -291,18 +312,9 @@ def cat(tensors: Sequence[AffineQuantizedTensor], dim: int = 0) -> Tensor:
     along, group = int(axis == "k"), spec.scheme.group_size
     if along and (first.parts.order is not None or any(w.spec.k % group for w in tensors[:-1])):
         raise MisfitError(f"only whole, consecutive groups of {group} input columns can be joined")
-    grids = pieces
-    if along and group == -1:
-        _check_same([piece.scales for piece in pieces], "per-channel scales")
-        _check_same([piece.zeros for piece in pieces], "per-channel zero points")
-        grids = pieces[:1]
-    joined = replace(
-        pieces[0],
-        codes=torch.cat([piece.codes for piece in pieces], along),
-        scales=torch.cat([grid.scales for grid in grids], along),
-        zeros=torch.cat([grid.zeros for grid in grids], along),
-        symmetric=all(piece.symmetric for piece in pieces),
-    )
+    joined = _side_by_side(pieces, spec.scheme) if along else Affine.cat(pieces)
+    if not along:
+        _check_same([w.parts.signs for w in tensors], "rotations")
     scheme = spec.scheme._replace(symmetric=joined.symmetric)
     layout = spec.layout if spec.pinned else fastest_layout(scheme, first.device)
     check_layout(layout if spec.pinned else None, scheme)
@@ -310,6 +322,29 @@ def cat(tensors: Sequence[AffineQuantizedTensor], dim: int = 0) -> Tensor:
     grid = None if first.parts.input_grid is None else first.parts.input_grid.clone()
     spec = spec._replace(layout=layout, scheme=scheme, n=n, k=k)
     return AffineQuantizedTensor(storage.pack(joined, layout, grid), spec, shape)
+
+
+def _side_by_side(pieces: Sequence[Affine], scheme: Scheme) -> Affine:
+    """Pieces that hold consecutive input columns, as one matrix."""
+    first = pieces[0]
+    for piece in pieces[:-1]:
+        if refusal := scheme.cut_refusal(piece.codes.shape[1]):
+            raise MisfitError(f"joined, these input columns would {refusal}")
+    shared = {"scales", "zeros"} if scheme.group_size == -1 else set()
+    shared |= {"outer"} if first.type and first.type.block == -1 else set()
+    joined: dict[str, Any] = {"symmetric": all(piece.symmetric for piece in pieces)}
+    for name in first.by_row():
+        tensors = [getattr(piece, name) for piece in pieces]
+        if name in shared:
+            _check_same(
+                tensors, "per-channel zero points" if name == "zeros" else "per-channel scales"
+            )
+        else:
+            joined[name] = torch.cat(tensors, 1)
+    if first.rotation:
+        signs = torch.cat([piece.rotation.signs for piece in pieces if piece.rotation])
+        joined["rotation"] = first.rotation._replace(signs=signs)
+    return replace(first, **joined)
 
 
 def _join_blocks(
@@ -321,19 +356,23 @@ def _join_blocks(
         return None
     if any(w.parts.order is not None or w.parts.input_grid is not None for w in tensors):
         return None
+    shared = {}
     if axis == "n" and block and not spec.stacked and spec.n % block == 0:
         spec = spec._replace(n=spec.n * len(tensors))
+        if first.parts.signs is not None:
+            _check_same([w.parts.signs for w in tensors], "rotations")
+            shared["signs"] = first.parts.signs.clone()
     elif axis != "experts":
         return None
     columns: Any = zip(*(w.parts for w in tensors), strict=True)
     parts = Parts._make(None if column[0] is None else torch.cat(column) for column in columns)
-    return AffineQuantizedTensor(parts, spec, shape)
+    return AffineQuantizedTensor(parts._replace(**shared), spec, shape)
 
 
 def _check_same(tensors: Sequence[Tensor | None], what: str) -> None:
     first = tensors[0]
     for other in tensors[1:]:
-        if other is first:
+        if other is first or (first is not None and other is not None and first.is_meta):
             continue
         if (
             first is None

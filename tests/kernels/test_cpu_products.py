@@ -230,7 +230,10 @@ def test_each_merged_weight_may_bring_its_scheme(widths, rows):
         given = None if bits == 4 else torch.tensor([bits, 32, bits > 3])
         parts.append(Part(*BLOCKED.pack(weight), bias, n, given))
         expected.append(product(BLOCKED, scheme, weight, x, bias))
-    for function in (merged_blocked_linear, merged._one_by_one):
+    for function in (
+        merged_blocked_linear,
+        functools.partial(merged.one_by_one, merged_blocked_linear),
+    ):
         result = function(*merged_arguments(x, parts, 4, 64, True))
         assert torch.equal(result, torch.cat(expected, -1))
 

@@ -18,11 +18,13 @@ from pathlib import Path
 import torch
 
 from qsubclass.diagnostics import warn_once
+from qsubclass.kernels.cpu import type_table
 from qsubclass.kernels.cpu.paths import CpuPath
 from qsubclass.storage.cache import cache_folder, cached
 
 SOURCES = Path(__file__).parent / "csrc"
-ARITHMETIC = ("linear", "attention", "dense", "lookup", "rounding")  # these know nothing of torch
+ARITHMETIC = ("even_tiles", "table_tiles", "linear", "attention", "dense", "lookup", "rounding")
+"""The units that know nothing of torch"""
 # No -ffast-math: the kernels rely on NaN and on exact rounding.
 FLAGS = ("-std=c++17", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-ffp-contract=fast")
 
@@ -100,7 +102,15 @@ def find_compiler() -> list[str]:
 def _key(compiler: list[str], path: CpuPath, definitions: str = "") -> str:
     version = _run([*compiler, "--version"])
     system = sys.platform, platform.machine(), platform.libc_ver()
-    facts = (compiler, version, path.flags, torch.__version__, system, definitions)
+    facts = (
+        compiler,
+        version,
+        path.flags,
+        torch.__version__,
+        system,
+        definitions,
+        type_table.source(),
+    )
     digest = hashlib.sha256(repr(facts).encode())
     # This file counts as source: it holds the flags.
     for file in sorted([Path(__file__), *SOURCES.glob("*.cpp"), *SOURCES.glob("*.h")]):
@@ -114,6 +124,8 @@ def _build(compiler: list[str], path: CpuPath, library: Path, definitions: str =
     with tempfile.TemporaryDirectory(prefix="build-", dir=library.parent) as folder:
         features = f'-DQS_FEATURES="{" ".join(sorted(path.features))}"'
         torch_flags = [*(f"-isystem{path}" for path in cpp_extension.include_paths()), features]
+        Path(folder, type_table.FILE).write_text(type_table.source())
+        torch_flags.append(f"-I{folder}")
         # Of an inline function that several units hold, the linker keeps the first copy. That must
         # be the binding's, which runs on any processor.
         units: dict[Path, Sequence[str]] = {SOURCES / "binding.cpp": torch_flags}

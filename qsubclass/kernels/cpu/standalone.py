@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 
 # Importing these defines their ops.
+from qsubclass.kernels import wide  # noqa: F401
 from qsubclass.kernels.cpu import attention, build, dense, merged, paths  # noqa: F401
 from qsubclass.kernels.schemas import SCHEMAS
 

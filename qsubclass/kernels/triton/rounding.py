@@ -2,6 +2,8 @@
 """GPTQ's loop over a block's columns, in one launch. A weight's rows never meet in it, so each
 program takes a few of them through all the columns."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -12,48 +14,53 @@ _ROUNDER = tl.constexpr(12582912.0)
 TILE = {"BK": 128, "BN": 32}
 
 
-def round_in_turn(
-    values: Tensor,
-    anchors: Tensor,
-    feedback: Tensor,
-    scales: Tensor,
-    lows: Tensor,
-    highs: Tensor,
-    groups: Tensor,
-) -> tuple[Tensor, Tensor]:
-    """As `kernels.rounding.round_in_turn`, on contiguous tensors."""
-    count, n = values.shape
-    inputs = values, anchors, feedback, scales, lows, highs, groups
-    steps, errors = values.new_empty((count, n)), values.new_empty((count, n))
-    grid = (triton.cdiv(n, TILE["BN"]),)
-    with torch.cuda.device_of(values):
-        round_columns[grid](*inputs, steps, errors, count, n, **TILE, enable_fp_fusion=False)
-    return steps, errors
+def on_every_grid(
+    columns: Any, scales: Tensor, shifts: Tensor, levels: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    """As in `kernels/rounding.py`, on contiguous tensors. A lane is one row on one grid."""
+    (count, n), lanes = columns.values.shape, scales.numel()
+    found, errors = (scales.new_empty((count, *scales.shape)) for _ in range(2))
+    totals = torch.empty_like(scales)
+    tensors = *columns, scales, shifts, levels.nearest, found, errors, totals
+    with torch.cuda.device_of(scales):
+        round_columns[(triton.cdiv(lanes, TILE["BN"]),)](
+            *tensors, float(levels.low), float(levels.high), count, n, lanes, **TILE,
+            enable_fp_fusion=False,
+        )  # fmt: skip
+    return found, errors, totals
 
 
 @triton.jit(do_not_specialize=["count"])
 def round_columns(
-    values, anchors, feedback, scales, lows, highs, groups, steps, errors, count, n,
-    BK: tl.constexpr, BN: tl.constexpr,
+    values, anchors, feedback, costs, scales, shifts, nearest, found, errors, totals,
+    low, high, count, n, lanes, BK: tl.constexpr, BN: tl.constexpr,
 ):  # fmt: skip
-    rows = tl.program_id(0).to(tl.int64) * BN + tl.arange(0, BN)
-    inside = rows < n
-    here = rows
+    lane = tl.program_id(0).to(tl.int64) * BN + tl.arange(0, BN)
+    inside = lane < lanes
+    scale, shift = tl.load(scales + lane, inside, 1.0), tl.load(shifts + lane, inside, 0.0)
+    inverse = tl.where(scale == 0, 0.0, tl.div_rn(1.0, tl.where(scale == 0, 1.0, scale)))
+    total = tl.zeros([BN], tl.float32)
+    source, here = lane % n, lane
     for j in range(count):
         pushes = tl.zeros([BK, BN], tl.float32)
         for start in range(0, j, BK):
             earlier = (start + tl.arange(0, BK)).to(tl.int64)[:, None]
             shares = tl.load(feedback + earlier, earlier < j, 0.0)
-            places = earlier * n + rows[None, :]
+            places = earlier * lanes + lane[None, :]
             pushes += shares * tl.load(errors + places, (earlier < j) & inside[None, :], 0.0)
-        value = tl.load(values + here, inside, 0.0) + tl.sum(pushes, 0)
+        target = tl.load(values + source, inside, 0.0) + tl.sum(pushes, 0)
 
-        grid = tl.load(groups + j).to(tl.int64) * n + rows
-        scale = tl.load(scales + grid, inside, 1.0)
-        low, high = tl.load(lows + grid, inside, 0.0), tl.load(highs + grid, inside, 0.0)
-        step = tl.minimum(tl.maximum(tl.div_rn(value, scale), low), high) + _ROUNDER - _ROUNDER
-        tl.store(steps + here, step, inside)
-        tl.store(errors + here, tl.load(anchors + here, inside, 0.0) - step * scale, inside)
+        level = (target + shift) * inverse
+        if nearest is None:
+            level = tl.minimum(tl.maximum(level, low), high) + _ROUNDER - _ROUNDER
+        else:
+            level = tl.load(nearest + ((level.to(tl.int32, bitcast=True) >> 16) & 0xFFFF))
+        value = level * scale - shift
+        total += (target - value) * (target - value) * tl.load(costs + j)
+        tl.store(found + here, level, inside)
+        tl.store(errors + here, tl.load(anchors + source, inside, 0.0) - value, inside)
         tl.debug_barrier()  # other threads of this program read those errors next
-        here += n
+        source += n
+        here += lanes
         feedback += count
+    tl.store(totals + lane, total, inside)

@@ -22,7 +22,8 @@ Tensor new_like(const Tensor& model, int64_t last_size) {
 // One call of a linear op: collects checked arguments into a Problem, then runs it.
 class Call {
  public:
-  Call(Layout layout, const Tensor& x, int64_t bits, int64_t group_size, bool int8_inputs)
+  Call(Layout layout, const Tensor& x, int64_t bits, int64_t group_size, bool int8_inputs,
+       const Wide& wide = {})
       : x_(x), group_size_(group_size) {
     problem_.layout = layout;
     if (!x.is_cpu()) fail("x must be on the CPU, like the weight");
@@ -31,7 +32,9 @@ class Call {
       fail("x must be [..., K] with K > 0, not " + show(x.sizes()));
     const int64_t k = problem_.k = x.size(x.dim() - 1);
     problem_.m = x.numel() / k;
-    check_scheme(bits, group_size);
+    if (wide.type) wide.check_grid(bits, group_size, false);
+    else check_scheme(bits, group_size);
+    problem_.type = wide.type, problem_.rotation = wide.checked_rotation(k);
     problem_.bits = bits;
     problem_.group_size = group_size == -1 ? k : std::min(group_size, k);
     problem_.int8_inputs = int8_inputs;
@@ -51,18 +54,20 @@ class Call {
     if (n < 0 || n > kMaxSize) fail("n must be a number of outputs, not " + std::to_string(n));
     Weight& weight = problem_.weights[problem_.weight_count++];
     weight.n = n;
-    weight.scale_dtype = float_dtype("scales", scales);
+    const NumberType* type = problem_.type;
+    if (type && zeros) fail("a number type takes no zeros");
+    weight.scale_dtype = type ? Dtype::float32 : float_dtype("scales", scales);
     const auto expect = [&](ScalarType code_type, Shape code_shape, Shape scale_shape,
                             ScalarType zero_type, Shape zero_shape) {
       weight.codes = data("codes", codes, code_type, code_shape);
-      weight.scales = data("scales", scales, scales.scalar_type(), scale_shape);
+      weight.scales = data("scales", scales, type ? ScalarType::Byte : scales.scalar_type(), scale_shape);
       if (zeros) weight.zeros = data("zeros", *zeros, zero_type, zero_shape);
     };
     constexpr ScalarType int32 = ScalarType::Int, uint8 = ScalarType::Byte, int8 = ScalarType::Char;
     const int64_t k = problem_.k, bits = problem_.bits, groups = ceil_div(k, problem_.group_size);
     switch (problem_.layout) {
       case Layout::blocked: {
-        const Shape grid = {ceil_div(n, 16), groups, 16};
+        const Shape grid = {ceil_div(n, 16), type ? type->row_bytes(k, groups) : groups, 16};
         expect(int32, {ceil_div(n, 16), ceil_div(k, 32) * bits, 16}, grid, uint8, grid);
         break;
       }
@@ -103,6 +108,13 @@ class Call {
   }
 
   int64_t width() const { return width_; }
+
+  // Whether a weight with this rotation can share the call's prepared inputs.
+  bool rotates_as(const Wide& wide) const {
+    const Rotation ours = problem_.rotation, theirs = wide.checked_rotation(problem_.k);
+    return ours.block == theirs.block &&
+           (!ours.block || !std::memcmp(ours.signs, theirs.signs, problem_.k));
+  }
 
   // Fills width() columns of y, from `column` on.
   void run(const Tensor& y, int64_t column) {
@@ -190,17 +202,86 @@ Tensor layout_linear(const Tensor& x, const Tensor& codes, const Tensor& scales,
   return y;
 }
 
-using Scheme = std::array<int64_t, 3>;  // bits, group size, int8 inputs
-
-Scheme read_scheme(const Tensor& scheme) {
-  if (!scheme.is_cpu() || scheme.scalar_type() != ScalarType::Long || scheme.dim() != 1 ||
-      scheme.size(0) != 3)
-    throw std::runtime_error(
-        "qsubclass::merged_blocked_linear: a scheme must be 3 int64 values on the CPU");
-  const auto* values = static_cast<const int64_t*>(scheme.const_data_ptr());
-  const int64_t stride = scheme.stride(0);
-  return {values[0], values[stride], values[2 * stride] != 0};
+Tensor wide_linear(const Tensor& x, const Tensor& codes, const Tensor& scales,
+                   const MaybeTensor& zeros, const MaybeTensor& signs, int64_t n,
+                   int64_t bits, int64_t group_size, std::string type, int64_t rotation,
+                   bool int8_inputs, const MaybeTensor& bias) {
+  Call call(Layout::blocked, x, bits, group_size, int8_inputs, {type, rotation, signs});
+  call.add_weight(codes, scales, zeros, bias, n);
+  Tensor y = new_like(x, call.width());
+  call.run(y, 0);
+  return y;
 }
+
+Tensor wide_grouped_linear(const Tensor& x, const Tensor& ends, const Tensor& codes,
+                           const Tensor& scales, const MaybeTensor& zeros,
+                           const MaybeTensor& signs, int64_t n, int64_t bits,
+                           int64_t group_size, std::string type, int64_t rotation,
+                           bool int8_inputs) {
+  return each_expert(x, ends, codes, n, [&](const Tensor& rows, const auto& its) {
+    return wide_linear(rows, *its(codes), *its(scales), its(zeros), its(signs), n, bits,
+                       group_size, type, rotation, int8_inputs, std::nullopt);
+  });
+}
+
+// Up to three blocked weights on one input: one Call for each run that is alike.
+class Merged {
+ public:
+  using Scheme = std::array<int64_t, 5>;  // bits, group size, int8 inputs, number type, rotation
+
+  Merged(const Tensor& x, Scheme usual, int64_t numbers) : x_(x), usual_(usual), numbers_(numbers) {}
+
+  void add(const Tensor& codes, const Tensor& scales, const MaybeTensor& zeros,
+           const MaybeTensor& bias, int64_t n, const MaybeTensor& given,
+           const MaybeTensor& signs) {
+    const Scheme scheme = given ? read(*given) : usual_;
+    const Wide wide(scheme[3], scheme[4], signs);
+    if (!count_ || scheme != last_ || !calls_[count_ - 1]->rotates_as(wide))
+      calls_[count_++].emplace(Layout::blocked, x_, scheme[0], scheme[1], scheme[2], wide);
+    calls_[count_ - 1]->add_weight(codes, scales, zeros, bias, n);
+    last_ = scheme, width_ += n;
+  }
+
+  void add_optional(int index, const MaybeTensor& codes, const MaybeTensor& scales,
+                    const MaybeTensor& zeros, const MaybeTensor& bias, int64_t n,
+                    const MaybeTensor& given, const MaybeTensor& signs) {
+    if (codes && scales) add(*codes, *scales, zeros, bias, n, given, signs);
+    else if (codes || scales || zeros || bias || n || given || signs)
+      fail(index == 1 ? "a second weight needs both codes1 and scales1"
+                      : "a third weight needs both codes2 and scales2");
+  }
+
+  Tensor run() {
+    Tensor y = new_like(x_, width_);
+    for (int64_t i = 0, column = 0; i < count_; column += calls_[i++]->width())
+      calls_[i]->run(y, column);
+    return y;
+  }
+
+ private:
+  [[noreturn]] void fail(const std::string& cause) const {
+    const char* name = numbers_ == 3 ? "blocked" : "wide";
+    throw std::runtime_error(std::string("qsubclass::merged_") + name + "_linear: " + cause);
+  }
+
+  Scheme read(const Tensor& given) const {
+    if (!given.is_cpu() || given.scalar_type() != ScalarType::Long || given.dim() != 1 ||
+        given.size(0) != numbers_)
+      fail("a scheme must be " + std::to_string(numbers_) + " int64 values on the CPU");
+    const auto* values = static_cast<const int64_t*>(given.const_data_ptr());
+    Scheme scheme = {};
+    for (int64_t i = 0, stride = given.stride(0); i < numbers_; ++i) scheme[i] = values[i * stride];
+    return scheme;
+  }
+
+  const Tensor& x_;
+  const Scheme usual_;
+  const int64_t numbers_;  // in a scheme that comes as a tensor
+  std::optional<Call> calls_[kMaxWeights];
+  int count_ = 0;
+  int64_t width_ = 0;
+  Scheme last_ = {};
+};
 
 Tensor merged_blocked_linear(const Tensor& x, const Tensor& codes0, const Tensor& scales0,
                              const MaybeTensor& zeros0, const MaybeTensor& bias0, int64_t n0,
@@ -211,31 +292,28 @@ Tensor merged_blocked_linear(const Tensor& x, const Tensor& codes0, const Tensor
                              int64_t bits, int64_t group_size, bool int8_inputs,
                              const MaybeTensor& scheme0, const MaybeTensor& scheme1,
                              const MaybeTensor& scheme2) {
-  std::optional<Call> calls[kMaxWeights];  // one for each run of equal schemes
-  int count = 0;
-  int64_t width = 0;
-  Scheme last = {};
-  const auto add = [&](const Tensor& codes, const Tensor& scales, const MaybeTensor& zeros,
-                       const MaybeTensor& bias, int64_t n, const MaybeTensor& given) {
-    const Scheme scheme = given ? read_scheme(*given) : Scheme{bits, group_size, int8_inputs};
-    if (!count || scheme != last)
-      calls[count++].emplace(Layout::blocked, x, scheme[0], scheme[1], scheme[2]);
-    calls[count - 1]->add_weight(codes, scales, zeros, bias, n);
-    last = scheme, width += n;
-  };
-  add(codes0, scales0, zeros0, bias0, n0, scheme0);
-  if (codes1 && scales1) add(*codes1, *scales1, zeros1, bias1, n1, scheme1);
-  else if (codes1 || scales1 || zeros1 || bias1 || n1 || scheme1)
-    throw std::runtime_error(
-        "qsubclass::merged_blocked_linear: a second weight needs both codes1 and scales1");
-  if (codes2 && scales2) add(*codes2, *scales2, zeros2, bias2, n2, scheme2);
-  else if (codes2 || scales2 || zeros2 || bias2 || n2 || scheme2)
-    throw std::runtime_error(
-        "qsubclass::merged_blocked_linear: a third weight needs both codes2 and scales2");
-  Tensor y = new_like(x, width);
-  for (int64_t i = 0, column = 0; i < count; column += calls[i++]->width())
-    calls[i]->run(y, column);
-  return y;
+  Merged merged(x, {bits, group_size, int8_inputs}, 3);
+  merged.add(codes0, scales0, zeros0, bias0, n0, scheme0, std::nullopt);
+  merged.add_optional(1, codes1, scales1, zeros1, bias1, n1, scheme1, std::nullopt);
+  merged.add_optional(2, codes2, scales2, zeros2, bias2, n2, scheme2, std::nullopt);
+  return merged.run();
+}
+
+Tensor merged_wide_linear(const Tensor& x, const Tensor& codes0, const Tensor& scales0,
+                          const MaybeTensor& zeros0, const MaybeTensor& bias0, int64_t n0,
+                          const MaybeTensor& codes1, const MaybeTensor& scales1,
+                          const MaybeTensor& zeros1, const MaybeTensor& bias1, int64_t n1,
+                          const MaybeTensor& codes2, const MaybeTensor& scales2,
+                          const MaybeTensor& zeros2, const MaybeTensor& bias2, int64_t n2,
+                          int64_t bits, int64_t group_size, bool int8_inputs, int64_t type,
+                          int64_t rotation, const MaybeTensor& scheme0, const MaybeTensor& scheme1,
+                          const MaybeTensor& scheme2, const MaybeTensor& signs0,
+                          const MaybeTensor& signs1, const MaybeTensor& signs2) {
+  Merged merged(x, {bits, group_size, int8_inputs, type, rotation}, 5);
+  merged.add(codes0, scales0, zeros0, bias0, n0, scheme0, signs0);
+  merged.add_optional(1, codes1, scales1, zeros1, bias1, n1, scheme1, signs1);
+  merged.add_optional(2, codes2, scales2, zeros2, bias2, n2, scheme2, signs2);
+  return merged.run();
 }
 
 Tensor checked_dense_linear(const Tensor& x, const Tensor& weight, const MaybeTensor& bias) {
@@ -326,6 +404,7 @@ extern "C" __attribute__((visibility("default"))) void qsubclass_lead_team(void 
 }
 
 QS_DIRECT(merged_blocked_linear, merged_blocked_linear);
+QS_DIRECT(merged_wide_linear, merged_wide_linear);
 QS_DIRECT(decode_attention, checked_decode_attention);
 
 STABLE_TORCH_LIBRARY_IMPL(qsubclass, CPU, library) {
@@ -340,8 +419,11 @@ STABLE_TORCH_LIBRARY_IMPL(qsubclass, CPU, library) {
   library.impl("int8_embedding", TORCH_BOX(&layout_embedding<Layout::int8>));
   library.impl("dense_linear", TORCH_BOX(&checked_dense_linear));
   library.impl("decode_attention", TORCH_BOX(&checked_decode_attention));
-  library.impl("round_in_turn", TORCH_BOX(&checked_round_in_turn));
-  library.impl("grid_errors", TORCH_BOX(&checked_grid_errors));
+  library.impl("wide_linear", TORCH_BOX(&wide_linear));
+  library.impl("merged_wide_linear", TORCH_BOX(&merged_wide_linear));
+  library.impl("wide_grouped_linear", TORCH_BOX(&wide_grouped_linear));
+  library.impl("wide_embedding", TORCH_BOX(&wide_embedding));
+  library.impl("round_columns", TORCH_BOX(&checked_round_columns));
 }
 
 }  // namespace qsubclass

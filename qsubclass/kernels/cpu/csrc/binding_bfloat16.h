@@ -33,6 +33,7 @@ inline bool onednn_takes_bfloat16() {
 inline bool suits_bfloat16(const Problem& p) {
   constexpr int64_t kLeastRows = 48;  // fewer do not repay the expansion
   if (p.dtype != Dtype::bfloat16 || p.int8_inputs || p.m < kLeastRows) return false;
+  if (p.rotation.block) return false;
   if (Team::current || !onednn_is_on()) return false;  // torch cannot use a team's threads
   static const bool offered = onednn_takes_bfloat16() && processor_has("avx512_bf16");  // AMX too
   if (const char* choice = std::getenv("QSUBCLASS_CPU_BFLOAT16")) return choice[0] == '1';

@@ -12,10 +12,10 @@ Tensor call_op(const std::string& name, const Arguments&... arguments) {
   return torch::stable::detail::to<Tensor>(stack[0]);
 }
 
-inline Tensor grouped_linear(const Tensor& x, const Tensor& ends, std::string layout,
-                             const Tensor& codes, const Tensor& scales, const MaybeTensor& zeros,
-                             const MaybeTensor& order, const MaybeTensor& input_grid, int64_t n,
-                             int64_t bits, int64_t group_size, bool int8_inputs) {
+// product(rows, its) gives one expert's result, where its(stack) picks that expert's tensor.
+template <class Product>
+Tensor each_expert(const Tensor& x, const Tensor& ends, const Tensor& codes, int64_t n,
+                   const Product& product) {
   using namespace torch::stable;
   if (x.dim() != 2 || ends.dim() != 1 || codes.dim() == 0 || n < 0)
     throw std::runtime_error("qsubclass::grouped_linear: x must be [T, K] and ends [E], not " +
@@ -39,12 +39,20 @@ inline Tensor grouped_linear(const Tensor& x, const Tensor& ends, std::string la
       return stack ? MaybeTensor(select(*stack, 0, expert)) : std::nullopt;
     };
     Tensor some = narrow(inputs, 0, begin, count), target = narrow(y, 0, begin, count);
-    if (order) some = call_op("aten::index_select", some, int64_t(1), *its(order));
-    copy_(target, call_op("qsubclass::" + layout + "_linear", some, *its(codes), *its(scales),
-                          its(zeros), MaybeTensor(), its(input_grid), n, bits, group_size,
-                          int8_inputs));
+    copy_(target, product(some, its));
   }
   return y;
+}
+
+inline Tensor grouped_linear(const Tensor& x, const Tensor& ends, std::string layout,
+                             const Tensor& codes, const Tensor& scales, const MaybeTensor& zeros,
+                             const MaybeTensor& order, const MaybeTensor& input_grid, int64_t n,
+                             int64_t bits, int64_t group_size, bool int8_inputs) {
+  return each_expert(x, ends, codes, n, [&](Tensor rows, const auto& its) {
+    if (order) rows = call_op("aten::index_select", rows, int64_t(1), *its(order));
+    return call_op("qsubclass::" + layout + "_linear", rows, *its(codes), *its(scales), its(zeros),
+                   MaybeTensor(), its(input_grid), n, bits, group_size, int8_inputs);
+  });
 }
 
 }  // namespace qsubclass

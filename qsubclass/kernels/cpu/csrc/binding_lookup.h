@@ -1,14 +1,13 @@
 // The torch side of the lookup ops. Everything that lookup.cpp assumes is checked here.
 #pragma once
 
-#include "binding.h"
+#include "binding_types.h"
 
 namespace qsubclass {
 
-template <Layout layout>
-Tensor layout_embedding(const Tensor& indices, const Tensor& codes, const Tensor& scales,
-                        const MaybeTensor& zeros, int64_t n, int64_t k, int64_t bits,
-                        int64_t group_size, ScalarType dtype) {
+inline Tensor look_up(Layout layout, const Tensor& indices, const Tensor& codes,
+                      const Tensor& scales, const MaybeTensor& zeros, int64_t n, int64_t k,
+                      int64_t bits, int64_t group_size, ScalarType dtype, const Wide& more) {
   const auto require = [&](bool valid, const char* rule) {
     if (!valid)
       throw std::runtime_error(std::string("qsubclass::") + kLayoutNames[int(layout)] +
@@ -17,13 +16,15 @@ Tensor layout_embedding(const Tensor& indices, const Tensor& codes, const Tensor
                                ", scales " + show(scales.sizes()) + ", [n, k, bits, group_size] " +
                                show(Shape{n, k, bits, group_size}));
   };
-  constexpr bool blocked = layout == Layout::blocked;
+  const bool blocked = layout == Layout::blocked;
   const bool wide = indices.scalar_type() == ScalarType::Long;
   require(indices.is_cpu() && (wide || indices.scalar_type() == ScalarType::Int),
           "indices must be Long or Int, and on the CPU");
-  require(dtype_of(dtype) && dtype_of(scales), "dtype and scales must be Float, BFloat16 or Half");
+  require(dtype_of(dtype) && (more.type || dtype_of(scales)),
+          "dtype and scales must be Float, BFloat16 or Half");
   require(n >= 0 && k > 0 && std::max(n, k) <= int64_t(1) << 40, "n and k must be sizes");
-  require(blocked ? is_width(bits) && (group_size == -1 || (group_size > 0 && group_size % 32 == 0))
+  if (more.type) more.check_grid(bits, group_size, zeros.has_value());
+  else require(blocked ? is_width(bits) && (group_size == -1 || (group_size > 0 && group_size % 32 == 0))
                   : bits == 8 && group_size == -1,
           "the layout does not hold these bits and this group_size");
   const auto data = [&](const Tensor& tensor, ScalarType type, Shape shape) {
@@ -39,15 +40,17 @@ Tensor layout_embedding(const Tensor& indices, const Tensor& codes, const Tensor
   Lookup p = {};
   p.layout = layout, p.bits = bits, p.k = k, p.dtype = *dtype_of(dtype);
   p.group_size = group_size == -1 ? k : std::min(group_size, k);
-  p.table.n = n, p.table.scale_dtype = *dtype_of(scales);
+  p.table.n = n, p.table.scale_dtype = dtype_of(scales).value_or(Dtype{});
+  p.type = more.type, p.rotation = more.checked_rotation(k);
   const auto expect = [&](ScalarType code_type, Shape code_shape, ScalarType zero_type, Shape grid) {
     p.table.codes = data(codes, code_type, code_shape);
-    p.table.scales = data(scales, scales.scalar_type(), grid);
+    p.table.scales = data(scales, p.type ? ScalarType::Byte : scales.scalar_type(), grid);
     if (zeros) p.table.zeros = data(*zeros, zero_type, grid);
   };
+  const int64_t groups = ceil_div(k, p.group_size);
   if (blocked)
     expect(ScalarType::Int, {ceil_div(n, 16), ceil_div(k, 32) * bits, 16}, ScalarType::Byte,
-           {ceil_div(n, 16), ceil_div(k, p.group_size), 16});
+           {ceil_div(n, 16), p.type ? p.type->row_bytes(k, groups) : groups, 16});
   else expect(ScalarType::Char, {n, k}, ScalarType::Char, {n});
 
   const Tensor flat = indices.is_contiguous() ? indices : torch::stable::contiguous(indices);
@@ -68,6 +71,21 @@ Tensor layout_embedding(const Tensor& indices, const Tensor& codes, const Tensor
   p.rows = rows.data(), p.count = rows.size(), p.y = y.mutable_data_ptr();
   lookup(p, torch_threads());
   return y;
+}
+
+template <Layout layout>
+Tensor layout_embedding(const Tensor& indices, const Tensor& codes, const Tensor& scales,
+                        const MaybeTensor& zeros, int64_t n, int64_t k, int64_t bits,
+                        int64_t group_size, ScalarType dtype) {
+  return look_up(layout, indices, codes, scales, zeros, n, k, bits, group_size, dtype, {});
+}
+
+inline Tensor wide_embedding(const Tensor& indices, const Tensor& codes, const Tensor& scales,
+                             const MaybeTensor& zeros, const MaybeTensor& signs, int64_t n,
+                             int64_t bits, int64_t group_size, std::string type, int64_t rotation,
+                             int64_t k, ScalarType dtype) {
+  return look_up(Layout::blocked, indices, codes, scales, zeros, n, k, bits, group_size, dtype,
+                 {type, rotation, signs});
 }
 
 }  // namespace qsubclass

@@ -1,69 +1,43 @@
-// The torch side of the solver's ops. Everything that rounding.cpp assumes is checked here.
+// The torch side of the solver's op. Everything that rounding.cpp assumes is checked here.
 #pragma once
 
 #include "binding.h"
 
 namespace qsubclass {
 
-struct SolverOp {
-  const char *name, *shapes;
-
-  void require(bool valid, const char* rule) const {
-    if (!valid) throw std::runtime_error(std::string("qsubclass::") + name + ": " + rule);
-  }
-
-  const void* data(const Tensor& tensor, ScalarType type, Shape shape) const {
+// Returns [2 B + 1, N]: the levels, the errors, and the number of each row's grid.
+inline Tensor checked_round_columns(const Tensor& values, const Tensor& anchors,
+                                    const MaybeTensor& feedback, const Tensor& costs,
+                                    const Tensor& scales, const Tensor& shifts,
+                                    const MaybeTensor& nearest, double low, double high) {
+  const auto require = [](bool valid, const char* rule) {
+    if (!valid) throw std::runtime_error(std::string("qsubclass::round_columns: ") + rule);
+  };
+  const char* shapes =
+      "values and anchors must be [B, N], feedback [B, B], costs [B], the grids [C, N] with C > 0, "
+      "and nearest [65536]";
+  const auto floats = [&](const Tensor& tensor, Shape shape) {
     const auto sizes = tensor.sizes();
-    require(tensor.is_cpu() && tensor.is_contiguous() && tensor.scalar_type() == type &&
+    require(tensor.is_cpu() && tensor.is_contiguous() && tensor.scalar_type() == ScalarType::Float &&
                 (tensor.const_data_ptr() || !tensor.numel()),
-            "every tensor must be contiguous, on the CPU and Float, but indices Long");
+            "every tensor must be contiguous, on the CPU and Float");
     require(std::equal(sizes.begin(), sizes.end(), shape.begin(), shape.end()), shapes);
-    return tensor.const_data_ptr();
-  }
-
-  const float* floats(const Tensor& tensor, Shape shape) const {
-    return static_cast<const float*>(data(tensor, ScalarType::Float, shape));
-  }
-};
-
-inline Tensor checked_round_in_turn(const Tensor& values, const Tensor& anchors,
-                                    const Tensor& feedback, const Tensor& scales,
-                                    const Tensor& lows, const Tensor& highs, const Tensor& groups) {
-  const SolverOp op = {
-      "round_in_turn",
-      "values and anchors must be [B, N], feedback [B, B], the grids [G, N] and groups [B]"};
-  op.require(values.dim() == 2 && scales.dim() == 2, op.shapes);
-  const int64_t count = values.size(0), n = values.size(1), grids = scales.size(0);
+    return static_cast<const float*>(tensor.const_data_ptr());
+  };
+  require(values.dim() == 2 && scales.dim() == 2 && scales.size(0) > 0, shapes);
   Rounding p = {};
-  p.count = count, p.n = n, p.feedback = op.floats(feedback, {count, count});
-  p.values = op.floats(values, {count, n}), p.anchors = op.floats(anchors, {count, n});
-  p.scales = op.floats(scales, {grids, n});
-  p.lows = op.floats(lows, {grids, n}), p.highs = op.floats(highs, {grids, n});
-  p.groups = static_cast<const int64_t*>(op.data(groups, ScalarType::Long, {count}));
-  for (int64_t j = 0; j < count; ++j)
-    op.require(p.groups[j] >= 0 && p.groups[j] < grids, "groups must be rows of the grids");
-  Tensor results = new_tensor({2, count, n}, ScalarType::Float);
-  p.steps = static_cast<float*>(results.mutable_data_ptr()), p.errors = p.steps + count * n;
-  if (results.numel()) round_in_turn(p, torch_threads());
+  const int64_t count = p.count = values.size(0), n = p.n = values.size(1);
+  p.grids = scales.size(0), p.low = low, p.high = high;
+  p.values = floats(values, {count, n}), p.anchors = floats(anchors, {count, n});
+  p.scales = floats(scales, {p.grids, n}), p.shifts = floats(shifts, {p.grids, n});
+  p.costs = floats(costs, {count});
+  if (feedback) p.feedback = floats(*feedback, {count, count});
+  if (nearest) p.nearest = floats(*nearest, {1 << 16});
+  Tensor results = new_tensor({2 * count + 1, n}, ScalarType::Float);
+  p.levels = static_cast<float*>(results.mutable_data_ptr());
+  p.errors = p.levels + count * n, p.chosen = p.errors + count * n;
+  if (n) round_columns(p, torch_threads());
   return results;
-}
-
-inline Tensor checked_grid_errors(const Tensor& values, const Tensor& costs, const Tensor& inverses,
-                                  const Tensor& points, int64_t top) {
-  const SolverOp op = {"grid_errors",
-                       "values must be [G, W, N], costs [G, W], inverses and points [C, G, N]"};
-  op.require(values.dim() == 3 && inverses.dim() == 3, op.shapes);
-  GridSearch p = {};
-  p.grids = inverses.size(0), p.top = top;
-  p.groups = values.size(0), p.width = values.size(1), p.n = values.size(2);
-  p.values = op.floats(values, {p.groups, p.width, p.n});
-  p.costs = op.floats(costs, {p.groups, p.width});
-  p.inverses = op.floats(inverses, {p.grids, p.groups, p.n});
-  p.points = op.floats(points, {p.grids, p.groups, p.n});
-  Tensor errors = new_tensor({p.grids, p.groups, p.n}, ScalarType::Float);
-  p.errors = static_cast<float*>(errors.mutable_data_ptr());
-  if (errors.numel()) grid_errors(p, torch_threads());
-  return errors;
 }
 
 }  // namespace qsubclass

@@ -16,6 +16,7 @@ struct PanelBuffers {
   uint32_t* codes;
   char* scales;
   uint8_t* zeros;
+  float* offsets;
   uint32_t* spare;  // k / 4 + 8 lines
 };
 
@@ -115,6 +116,56 @@ inline Panel decode_blocked(const Source& source) {
           weight.scale_dtype,
           1 << (bits - 1),
           source.blocks()};
+}
+
+// A number type's codes are read where they lie. Its scales and offsets become floats.
+inline Panel decode_typed(const Source& source) {
+  const NumberType& type = *source.problem.type;
+  const int64_t k = source.shape.k, groups = source.shape.groups, first = source.first / kBlock;
+  const int64_t block_bytes = kBlock * type.row_bytes(k, groups);
+  const bool has_offsets = type.has_offsets || type.code == ScaleCode::shifted;
+  const float unit = type.unit;
+  for (int64_t block = 0; block < source.blocks(); ++block) {
+    const BlockGrids grids(type, source.weight.scales, k, groups, first + block);
+    for (int lane = 0; lane < kBlock; lane += kLanes) {
+      float* scales = reinterpret_cast<float*>(source.scales) + block * groups * kBlock + lane;
+      float* offsets = source.offsets + block * groups * kBlock + lane;
+      grids.each(lane, [=](int64_t group, BlockGrids::Grid grid) {
+        store(scales + group * kBlock, grid.scale * unit);
+        if (has_offsets) store(offsets + group * kBlock, grid.offset);
+      });
+    }
+  }
+  const int64_t next = (first + source.blocks()) * block_bytes;
+  for (int64_t i = 0; i < source.blocks() * block_bytes; i += kLineBytes)
+    prefetch(source.weight.scales, next + i);
+  const uint32_t* codes = static_cast<const uint32_t*>(source.weight.codes);
+  return {codes + source.first * source.shape.steps * type.bits,
+          source.scales,
+          nullptr,
+          Dtype::float32,
+          type.center,
+          source.blocks(),
+          has_offsets ? source.offsets : nullptr,
+          &type,
+          ByteTable(type.bytes)};
+}
+
+// Puts a panel's codes through their table once, for all the rows that will meet them.
+inline Panel spell_out(Panel panel, Kind kind, const Geometry& shape, uint32_t* to) {
+  const uint32_t* from = std::exchange(panel.codes, to);
+  const ByteTable table = panel.table;
+  with_codes(kind, [&](auto codes) {
+    using C = decltype(codes);
+    if constexpr (C::kTable && !C::kHalves)
+      for (int64_t step = 0; step < panel.blocks * shape.steps; ++step) {
+        QS_UNROLLED (int q = 0; q < kQuads; ++q)
+          QS_UNROLLED (int lane = 0; lane < kBlock; lane += kLanes)
+            store(to + q * kBlock + lane, quad_bytes<C>(table, from + lane, q));
+        from += C::kBits * kBlock, to += kQuads * kBlock;
+      }
+  });
+  return panel;
 }
 
 // Scales and zeros stored [n, groups].
@@ -265,7 +316,7 @@ inline Decoder choose_decoder(const Problem& problem, const Geometry& shape) {
   const int bits = problem.bits;
   switch (problem.layout) {
     case Layout::blocked:
-      return {decode_blocked, bits, false, {}};
+      return {problem.type ? decode_typed : decode_blocked, bits, false, {}};
     case Layout::int8:
       return {decode_int8, 8, false, {}};
     case Layout::tiled: {

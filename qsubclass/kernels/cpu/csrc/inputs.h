@@ -87,7 +87,7 @@ inline void read_row(const char* x, Dtype dtype, Geometry shape, const uint8_t* 
   for (int64_t run = 0; run < (gaps ? shape.groups : 1); ++run) {
     const int64_t length = gaps ? shape.length(run) : shape.k;
     const char* from = x + run * shape.group_size * size_of(dtype);
-    float* to = row + run * shape.group_steps * kStep;
+    float* to = row + shape.begin(run);
     int64_t k = 0;
     for (; k + kLanes <= length; k += kLanes)
       store(to + k, load_floats(from + k * size_of(dtype), dtype));
@@ -118,7 +118,7 @@ inline void write_floats(const float* row, const Geometry& shape, const RowSlot&
 // The step of int8 inputs: the grid's, or else max|x| / 127.5. NaN if the group is not finite.
 QS_INLINE float int8_scale(const float* row, const Geometry& shape, int64_t group,
                            const float* grid) {
-  const float top = largest(row, group * shape.group_steps * kStep, shape.end_step(group) * kStep);
+  const float top = largest(row, shape.begin(group), shape.end(group));
   return grid && top == top ? grid[0] : top / 127.5f;
 }
 
@@ -133,7 +133,7 @@ QS_INLINE Ints int8_codes(Floats x, float scale, float zero) {
 inline void round_as_int8(float* row, const Geometry& shape, const float* grid) {
   const float zero = grid ? grid[1] : 0;
   for (int64_t group = 0, k = 0; group < shape.groups; ++group)
-    for (const float scale = int8_scale(row, shape, group, grid); k < shape.end_step(group) * kStep;
+    for (const float scale = int8_scale(row, shape, group, grid); k < shape.end(group);
          k += kLanes)
       store(row + k,
             (to_floats((Words)int8_codes(load<Floats>(row + k), scale, zero)) - zero) * scale);
@@ -146,9 +146,9 @@ inline void write_int8(const float* row, Geometry shape, const float* grid, RowS
   const float zero = grid ? grid[1] : 0;
   for (int64_t group = 0; group < shape.groups; ++group) {
     const float scale = slot.summaries[group * slot.height].scale;
-    const int64_t end = shape.end_step(group) * kStep;
+    const int64_t end = shape.end(group);
     Ints sums = {};
-    for (int64_t k = group * shape.group_steps * kStep; k < end; k += kLanes) {
+    for (int64_t k = shape.begin(group); k < end; k += kLanes) {
       const Ints codes = int8_codes(load<Floats>(row + k), scale, zero);
       store_int8(slot.at(k), codes);
       sums += codes;
@@ -175,7 +175,7 @@ class Spread {
 
   // The error is then under 1e-5 of a product of usual values, or lost in a 16-bit result.
   bool is_narrow(const Geometry& shape, Dtype dtype) const {
-    const int64_t count = shape.steps * kStep - lane_sum((Words)zeros_) - tops_;
+    const int64_t count = shape.end(shape.groups - 1) - lane_sum((Words)zeros_) - tops_;
     if (count == 0) return true;
     const int room = dtype == Dtype::float32 ? 8 : dtype == Dtype::float16 ? 12 : 15;
     const float usual = float(lane_sum((Words)exponents_) - top_exponents_) / count - 127;
@@ -193,7 +193,7 @@ class Spread {
 inline Spread write_digits(const float* row, Geometry shape, std::array<RowSlot, kDigits> slots) {
   Spread spread;
   for (int64_t group = 0; group < shape.groups; ++group) {
-    const int64_t begin = group * shape.group_steps * kStep, end = shape.end_step(group) * kStep;
+    const int64_t begin = shape.begin(group), end = shape.end(group);
     const float top = largest(row, begin, end);
     // Adding 2^-6 to the significand keeps the top digit under 128 after carries.
     const int32_t exponent = std::max((load<int32_t>(&top) + 0x20000) >> 23, 23) - 22;

@@ -15,7 +15,43 @@ constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 constexpr bool is_width(int64_t bits) { return (bits >= 2 && bits <= 6) || bits == 8; }
 constexpr int64_t size_of(Dtype dtype) { return dtype == Dtype::float32 ? 4 : 2; }
 
-// One [n, k] weight, W = (q - z) * s, as its layout stores it. All arrays are contiguous.
+// How a group's scale is stored. number_types.py describes each.
+enum class ScaleCode { floats, integer, shifted, pairs, nibbles, e4m3, e8m0 };
+
+// A row of number_types.py. Only the blocked layout holds these.
+struct NumberType {
+  const char* name;
+  int bits;
+  int64_t group_size;  // 0 for any multiple of 32
+  ScaleCode code;
+  Dtype floats;
+  int64_t block;  // columns under an outer float: -1 for a row, 0 for none
+  bool has_offsets;
+  // Where the levels are whole multiples of `unit`, level q is (bytes[q] - center) * unit, and
+  // every byte fits `width` bits. Otherwise `width` is 0. `even` says that bytes[q] = q.
+  int width, center;
+  float unit;
+  bool even;
+  uint8_t bytes[32];
+  float levels[256];
+
+  int64_t float_count(int64_t k, int64_t groups) const {
+    const int64_t blocks = block < 0 ? 1 : block ? ceil_div(k, block) : 0;
+    return (code == ScaleCode::floats ? groups : blocks) * (1 + has_offsets);
+  }
+  int64_t row_bytes(int64_t k, int64_t groups) const {
+    const int each = code == ScaleCode::floats ? 0 : code == ScaleCode::pairs ? 2 : 1;
+    return float_count(k, groups) * size_of(floats) + groups * each;
+  }
+};
+
+// x' = H (signs * x), with H in blocks: see rotation.py.
+struct Rotation {
+  int64_t block;         // 0 for none
+  const int8_t* signs;   // [k]
+};
+
+// One [n, k] weight as its layout stores it. All arrays are contiguous.
 struct Weight {
   const void* codes;
   const void* scales;
@@ -40,6 +76,8 @@ struct Problem {
   int inner_k_tiles;        // tiled layout only
   int64_t padded_k;         // tiled layout only
   bool single_group;        // Marlin only: one row of scales is stored
+  const NumberType* type;   // null for plain integers
+  Rotation rotation;        // blocked layout only
   Weight weights[kMaxWeights];
   int weight_count;
 };
@@ -50,6 +88,8 @@ struct Lookup {
   Layout layout;  // blocked or int8
   int bits;
   int64_t k, group_size;  // 1..k
+  const NumberType* type;
+  Rotation rotation;
   const int64_t* rows;
   int64_t count;
   void* y;
@@ -86,26 +126,19 @@ struct Attention {
   float scale;
 };
 
-// For each j < count in turn, steps[j] = round((values[j] + pushes) / scale) within [low, high]
-// and errors[j] = anchors[j] - steps[j] * scale, where pushes = feedback[j, :j] @ errors[:j].
+// Each row tries every grid, and keeps the first for which sum_j costs[j] * (t_j - q_j)^2 is least.
+// For each j in turn, t_j = values[j] + feedback[j, :j] @ errors[:j]; levels[j] is the nearest to
+// (t_j + shift) / scale; q_j = levels[j] * scale - shift; and errors[j] = anchors[j] - q_j.
 struct Rounding {
-  const float *values, *anchors;       // [count, n]
-  const float* feedback;               // [count, count]
-  const float *scales, *lows, *highs;  // [grids, n]
-  const int64_t* groups;               // [count]: the grid of each j
-  float *steps, *errors;               // [count, n]
-  int64_t count, n;
-};
-
-// errors[c, g] = costs[g] @ (e - round(e))^2 for each grid c, where the rounding stays within
-// [0, top] and e = values[g] * inverses[c, g] + points[c, g].
-struct GridSearch {
-  const float* values;             // [groups, width, n]
-  const float* costs;              // [groups, width]
-  const float *inverses, *points;  // [grids, groups, n]
-  float* errors;                   // [grids, groups, n]
-  int64_t grids, groups, width, n;
-  float top;
+  const float *values, *anchors;  // [count, n]
+  const float* feedback;          // [count, count], or null
+  const float* costs;             // [count]
+  const float *scales, *shifts;   // [grids, n]
+  const float* nearest;           // the level for each top half of a float; null for whole numbers
+  float low, high;                // of those whole numbers
+  float *levels, *errors;         // [count, n]
+  float* chosen;                  // [n]: the grid's number
+  int64_t count, n, grids;
 };
 
 // run(count, body, context) covers [0, count) with calls of body(begin, end, context).
@@ -123,7 +156,6 @@ void expand(const Problem& problem, const Weight& weight, int64_t first, int64_t
 void lookup(const Lookup& problem, const ThreadPool& pool);
 void dense_linear(const Dense& problem, const ThreadPool& pool);
 void decode_attention(const Attention& problem, const ThreadPool& pool);
-void round_in_turn(const Rounding& problem, const ThreadPool& pool);
-void grid_errors(const GridSearch& problem, const ThreadPool& pool);
+void round_columns(const Rounding& problem, const ThreadPool& pool);
 
 }  // namespace qsubclass

@@ -4,6 +4,7 @@
 #include "int8_rows.h"
 #include "kernels.h"
 #include "multiply.h"
+#include "rotation.h"
 #include "threads.h"
 
 namespace qsubclass {
@@ -12,25 +13,30 @@ namespace {
 constexpr int64_t kSlabBytes = 8 << 20, kSlabRows = 512;  // bound the prepared copy of x
 constexpr int64_t kProductsPerThread = 1 << 15;           // less is not worth waking a thread for
 constexpr int64_t kInputsPerTask = 1 << 12, kTasksPerThread = 8;
+constexpr int64_t kSpellingRows = 24, kSpeltBytes = 1 << 18;  // that repay it; that stay in L2
 constexpr int64_t kStreamAhead = 4096;  // bytes
 
 thread_local Scratch slab_scratch, task_scratch;
 
-bool splits_inputs(int bits) { return bits == 8 ? Dot<8>::kSplit : Dot<4>::kSplit; }
+bool splits_inputs(Kind kind) { return kind.width == 8 ? Dot<8>::kSplit : Dot<4>::kSplit; }
+
+Geometry geometry_of(const Problem& p) { return {p.k, p.group_size, kind_of(p.bits, p.type).halves}; }
 
 // What a thread needs for a task. A layout that is read `in_place` needs no room for a panel.
 struct Buffers {
   float *sums, *weights;
   PanelBuffers panel;
 
-  Buffers(const Geometry& shape, int bits, int64_t rows, bool in_place) {
-    const int64_t columns = in_place ? 0 : kPanel, grid = shape.groups * columns;
-    const auto [totals, floats, codes, scales, zeros, spare] = task_scratch.take(
+  Buffers(const Geometry& shape, int bits, int64_t rows, bool in_place, bool typed) {
+    const int64_t columns = in_place ? 0 : kPanel;
+    const int64_t grid = shape.groups * (typed ? kPanel : columns);
+    const auto [totals, floats, codes, scales, zeros, offsets, spare] = task_scratch.take(
         {(rows + 1) * kPanel * 4, kFloatSteps * kStep * kTileColumns * 4,
-         shape.steps * bits * columns * 4, grid * 4, grid, (shape.k / 4 + 8) * columns});
+         shape.steps * bits * columns * 4, grid * 4, grid, grid * 4 * typed,
+         (shape.k / 4 + 8) * columns});
     sums = reinterpret_cast<float*>(totals), weights = reinterpret_cast<float*>(floats);
     panel = {reinterpret_cast<uint32_t*>(codes), scales, reinterpret_cast<uint8_t*>(zeros),
-             reinterpret_cast<uint32_t*>(spare)};
+             reinterpret_cast<float*>(offsets), reinterpret_cast<uint32_t*>(spare)};
   }
 };
 
@@ -42,13 +48,16 @@ class Slab {
       : problem_(problem),
         shape_(shape),
         decoder_(decoder),
+        kind_(kind_of(decoder.bits, problem.type)),
         format_(format),
         first_row_(first_row),
         rows_(rows),
         digits_(format == Format::digits ? kDigits : 1),
         direct_(problem.layout == Layout::int8 && format != Format::floats &&
                 rows * digits_ <= kMostDirectRows),
-        in_place_(direct_ || problem.layout == Layout::blocked) {}
+        spells_(kind_.table && !kind_.halves && format != Format::floats &&
+                rows * digits_ >= kSpellingRows),
+        in_place_(direct_ || (problem.layout == Layout::blocked && !spells_)) {}
 
   // Returns a bit for each row that digits do not serve. Its outputs are still to be made.
   uint64_t run(const ThreadPool& pool) {
@@ -62,7 +71,7 @@ class Slab {
     plan_tasks(pool.threads);
     const int64_t products = inputs_.rows * width_ * shape_.k;
     share(pool, products / kProductsPerThread, strips_ * bands_, [this](auto next) {
-      const Buffers buffers(shape_, decoder_.bits, band_ * digits_, in_place_);
+      const Buffers buffers(shape_, spells_ ? 8 : decoder_.bits, band_ * digits_, in_place_, problem_.type);
       for (int64_t task; (task = next()) >= 0;) compute(task, buffers);
     });
     return digits_ > 1 ? unserved_ | (~audible_ & ((uint64_t(1) << rows_) - 1)) : 0;
@@ -72,8 +81,9 @@ class Slab {
   void allocate_inputs() {
     const bool floats = format_ == Format::floats;
     const int height = direct_ ? 1 : floats ? kFloatRows : kIntegerRows;
-    const int step_bytes = kStep * (floats ? 4 : splits_inputs(decoder_.bits) ? 2 : 1);
-    const int offset = (decoder_.bits == 8 ? Dot<8>::kShift : 0) - (1 << (problem_.bits - 1));
+    const int step_bytes = kStep * (floats ? 4 : splits_inputs(kind_) ? 2 : 1);
+    const int center = problem_.type ? problem_.type->center : 1 << (problem_.bits - 1);
+    const int offset = (kind_.width == 8 ? Dot<8>::kShift : 0) - center;
     const int64_t rows = rows_ * digits_, row_bytes = shape_.steps * step_bytes;
     const int64_t summary_bytes = rows * shape_.groups * sizeof(GroupSummary);
     const auto [values, summaries, ones] =
@@ -98,6 +108,7 @@ class Slab {
     for (int64_t m = begin; m < end; ++m) {
       const int64_t offset = (first_row_ + m) * shape_.k * size_of(problem_.dtype);
       read_row(static_cast<const char*>(problem_.x) + offset, problem_.dtype, shape_, order, row);
+      if (problem_.rotation.block) rotate(problem_.rotation, shape_.k, row);
       const auto slot = [&](int digit) { return RowSlot(inputs_, shape_, m * digits_ + digit); };
       const float* grid = problem_.input_grid;
       if (grid) std::fill(row + shape_.k, row + length, -grid[0] * grid[1]);  // so that xq = 0
@@ -124,6 +135,7 @@ class Slab {
     const int64_t wanted = threads == 1 ? 1 : kTasksPerThread * threads;
     for (int i = 0; i < problem_.weight_count; ++i) width_ += problem_.weights[i].n;
     while (streams() && strip_ > kBlock && width_ < wanted * strip_) strip_ /= 2;
+    while (spells_ && strip_ > kTileColumns && strip_ * shape_.k > kSpeltBytes) strip_ /= 2;
     for (int i = 0; i < problem_.weight_count; ++i)
       strips_ += ceil_div(problem_.weights[i].n, strip_);
 
@@ -167,8 +179,10 @@ class Slab {
                          type, count - i);
       });
     } else {
-      const Panel panel = decoder_.decode(source);
-      const Multiplication product = {shape_, panel, decoder_.bits, upcoming(source), outputs};
+      Panel panel = decoder_.decode(source);
+      if (spells_) panel = spell_out(panel, kind_, shape_, source.codes);
+      const Kind kind = spells_ ? spelt_out(kind_) : kind_;
+      const Multiplication product = {shape_, panel, kind, upcoming(source), outputs};
       if (format_ == Format::floats) product.add_floats(inputs_, begin, end, buffers.weights, sums);
       else product.add_integers(inputs_, begin * digits_, end * digits_, sums);
       if (ones_.rows) product.add_integers(ones_, 0, 1, bias);
@@ -198,7 +212,8 @@ class Slab {
       int64_t loudest = 0;
       for (int64_t group = 1; group < shape_.groups; ++group)
         if (unit(group) > unit(loudest)) loudest = group;
-      const float reach = unit(loudest) * (2 << problem_.bits);  // times a scale: 1/32 of the most
+      const int width = kind_.table ? problem_.type->width : problem_.bits;
+      const float reach = unit(loudest) * (2 << width);  // times a scale: 1/32 of the most
       float least = 0;
       for (int64_t i = 0; i < count; ++i) {
         if (i % kLanes == 0) least = reach * float_max((Floats)((Words)scales_of(loudest, i) << 1 >> 1));
@@ -227,7 +242,7 @@ class Slab {
     const Layout layout = problem_.layout;
     if (layout == Layout::marlin) return {codes, 0, 0};  // scattered: left to its decoder
     const int64_t k = layout == Layout::tiled ? problem_.padded_k
-                      : in_place_             ? shape_.steps * kStep
+                      : in_place_ || spells_  ? shape_.steps * kStep
                                               : shape_.k;
     const int64_t row_bytes = k * problem_.bits / 8;
     if (streams()) return {codes, source.first * row_bytes + kStreamAhead, kPanel * row_bytes};
@@ -239,10 +254,12 @@ class Slab {
   const Problem& problem_;
   const Geometry& shape_;
   const Decoder& decoder_;
+  const Kind kind_;
   const Format format_;
   const int64_t first_row_, rows_;
   const int digits_;
   const bool direct_;    // by int8_rows.h, without a panel
+  const bool spells_;    // by `spell_out`
   const bool in_place_;  // no decoder copies the codes
   Inputs inputs_ = {}, ones_ = {};
   GroupSummary ones_summary_ = {};
@@ -251,11 +268,12 @@ class Slab {
 };
 
 // Digits cost three int8 products a row, floats one float product and dequantizing the weight.
-Format choose_format(const Problem& problem, const Decoder& decoder) {
+Format choose_format(const Problem& problem, Kind kind) {
+  if (!kind.width) return Format::floats;
   if (problem.int8_inputs)
     return problem.group_size <= kMaxIntegerGroup ? Format::int8 : Format::floats;
   constexpr int kMostRows = kLanes == 16 && !Dot<4>::kNarrow ? 32 : 16;
-  const int most_rows = splits_inputs(decoder.bits) ? 2 : kMostRows;
+  const int most_rows = splits_inputs(kind) ? 2 : kMostRows;
   const bool few = problem.m <= most_rows && problem.group_size <= kMaxDigitGroup;
   return few ? Format::digits : Format::floats;
 }
@@ -264,9 +282,9 @@ Format choose_format(const Problem& problem, const Decoder& decoder) {
 
 void linear(const Problem& problem, const ThreadPool& pool) {
   if (problem.m == 0) return;
-  const Geometry shape(problem.k, problem.group_size);
+  const Geometry shape = geometry_of(problem);
   const Decoder decoder = choose_decoder(problem, shape);
-  const Format format = choose_format(problem, decoder);
+  const Format format = choose_format(problem, kind_of(decoder.bits, problem.type));
   const int64_t row_bytes = shape.steps * kStep * (format == Format::floats ? 4 : 1);
   const int64_t most_rows = std::clamp<int64_t>(kSlabBytes / row_bytes, 64, kSlabRows);
   const int64_t rows = ceil_div(problem.m, ceil_div(problem.m, most_rows));
@@ -283,23 +301,22 @@ void linear(const Problem& problem, const ThreadPool& pool) {
 
 void expand(const Problem& problem, const Weight& weight, int64_t first, int64_t count, void* to,
             const ThreadPool& pool) {
-  const Geometry shape(problem.k, problem.group_size);
+  const Geometry shape = geometry_of(problem);
   const Decoder decoder = choose_decoder(problem, shape);
   const int64_t panels = ceil_div(count, kPanel);
   share(pool, panels, panels, [&](auto next) {
-    const Buffers buffers(shape, decoder.bits, 0, problem.layout == Layout::blocked);
+    const Buffers buffers(shape, decoder.bits, 0, problem.layout == Layout::blocked, problem.type);
     for (int64_t task; (task = next()) >= 0;) {
       const int64_t start = task * kPanel, width = std::min<int64_t>(kPanel, count - start);
       const Panel panel =
           decoder.decode({buffers.panel, problem, weight, shape, first + start, width});
       for (int64_t step = 0; step < shape.steps; ++step) {
-        const int64_t group = step / shape.group_steps, within = step % shape.group_steps * kStep;
         for (int column = 0; column < width; column += kTileColumns) {
-          with_bits(decoder.bits, [&](auto bits) {
-            dequantize<bits()>(panel, shape, column, step, step + 1, buffers.weights);
-          });
+          dequantize_any(kind_of(decoder.bits, problem.type), panel, shape, column, step, step + 1,
+                         buffers.weights);
           for (int i = 0; i < kStep; ++i) {
-            const int64_t k = within + (decoder.reorders ? decoder.order[i] : i);
+            const int64_t place = step * kStep + (decoder.reorders ? decoder.order[i] : i);
+            const int64_t group = place / shape.stride, k = place % shape.stride;
             if (k >= shape.length(group)) continue;
             uint16_t* row = static_cast<uint16_t*>(to) + (group * shape.group_size + k) * count;
             for (int j = 0; j < kTileColumns && column + j < width; j += kLanes)

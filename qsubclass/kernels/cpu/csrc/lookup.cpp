@@ -1,6 +1,7 @@
 // Rows of a packed table, as floats: a row's codes become bytes in cache, and then weights.
 #include "kernels.h"
 #include "panel.h"
+#include "rotation.h"
 #include "threads.h"
 
 namespace qsubclass {
@@ -49,18 +50,46 @@ void write_row(const Lookup& p, const Geometry& shape, int64_t row, const char* 
   }
 }
 
+// The same for a number type, as floats with room for whole vectors.
+void write_typed_row(const Lookup& p, const Geometry& shape, int64_t row, const char* codes,
+                     float* y) {
+  const NumberType& type = *p.type;
+  const int lane = row % kLanes;
+  const BlockGrids grids(type, p.table.scales, p.k, shape.groups, row / kBlock);
+  grids.each(row % kBlock - lane, [&](int64_t group, BlockGrids::Grid grid) {
+    const float scale = grid.scale[lane], offset = grid.offset[lane];
+    for (int64_t k = shape.begin(group); k < shape.end(group); k += kLanes) {
+      const Words q = load_uint8(codes + k);
+      const Floats levels = p.bits <= 4 ? gather_of_16(type.levels, q) : gather(type.levels, q);
+      store(y + k, levels * scale - offset);
+    }
+  });
+}
+
+void write_wide_row(const Lookup& p, const Geometry& shape, int64_t row, const char* codes,
+                    float* values, char* y) {
+  if (p.type) write_typed_row(p, shape, row, codes, values);
+  else write_row<Dtype::float32>(p, shape, row, codes, reinterpret_cast<char*>(values));
+  if (p.rotation.block) restore(p.rotation, p.k, values);
+  for (int64_t k = 0; k < p.k; k += kLanes)
+    store_some(y + k * size_of(p.dtype), p.dtype, p.k - k, load<Floats>(values + k));
+}
+
 }  // namespace
 
 void lookup(const Lookup& p, const ThreadPool& pool) {
-  const Geometry shape(p.k, p.group_size);
+  const Geometry shape(p.k, p.group_size, kind_of(p.bits, p.type).halves);
   const int64_t batch = ceil_div(kValuesPerTask, p.k), tasks = ceil_div(p.count, batch);
   share(pool, tasks, tasks, [&](auto next) {
-    char* codes = row_scratch.take({shape.steps * kStep})[0];
+    const auto room = row_scratch.take({shape.steps * kStep, shape.steps * kStep * 4});
+    char* codes = room[0];
     for (int64_t task; (task = next()) >= 0;)
       for (int64_t i = task * batch; i < std::min(p.count, (task + 1) * batch); ++i) {
         read_codes(p, shape, p.rows[i], codes);
         char* y = static_cast<char*>(p.y) + i * p.k * size_of(p.dtype);
-        with_dtype(p.dtype, [&](auto dtype) { write_row<dtype()>(p, shape, p.rows[i], codes, y); });
+        if (p.type || p.rotation.block)
+          write_wide_row(p, shape, p.rows[i], codes, reinterpret_cast<float*>(room[1]), y);
+        else with_dtype(p.dtype, [&](auto dtype) { write_row<dtype()>(p, shape, p.rows[i], codes, y); });
       }
   });
 }

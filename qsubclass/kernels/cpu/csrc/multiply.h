@@ -6,8 +6,6 @@
 namespace qsubclass {
 
 constexpr int kFloatSteps = 8;  // of weights dequantized at a time, to stay near L1
-// Up to this many rows wait on memory, which is read fastest as one stream: a block at a time.
-constexpr int kStreamingRows = std::min(3, kIntegerRows);
 
 // Memory to fetch while a panel is multiplied: `bytes` of it, from `offset` bytes past `base`.
 struct Upcoming {
@@ -35,18 +33,19 @@ struct Outputs {
 struct Multiplication {
   const Geometry& shape;
   const Panel& panel;
-  int bits;
+  Kind kind;
   Upcoming upcoming;
   Outputs outputs;
 
   // sums[row - begin] += inputs[row] @ panel.T, for int8 rows [begin, end).
   void add_integers(const Inputs& inputs, int64_t begin, int64_t end, float* sums) const {
-    const int64_t lines = panel.blocks * shape.steps * bits;
+    const int64_t lines = panel.blocks * shape.steps * kind.bits;
     Prefetcher ahead = upcoming.over(lines * ceil_div(end - begin, inputs.height));
     for (int64_t row = begin; row < end; row += inputs.height, sums += inputs.height * kPanel) {
       const int height = inputs.height_from(row);
       outputs.prefetch_rows(row - begin, height);
-      const IntegerTile tile = integer_tile_for(height, inputs.rows <= kStreamingRows);
+      const IntegerTile tile =
+          (kind.table || kind.width < kind.bits ? table_tile : even_tile)(kind, height);
       for (int column = 0; column < panel.blocks * kBlock; column += tile.columns)
         tile.run(panel, shape, column, inputs.tile(shape, row),
                  inputs.summaries + row * shape.groups, ahead, sums + column);
@@ -61,9 +60,7 @@ struct Multiplication {
     for (int64_t step = 0; step < shape.steps; step += kFloatSteps) {
       const int64_t steps = std::min<int64_t>(kFloatSteps, shape.steps - step);
       for (int column = 0; column < panel.blocks * kBlock; column += kTileColumns) {
-        with_bits(bits, [&](auto width) {
-          dequantize<width()>(panel, shape, column, step, step + steps, weights);
-        });
+        dequantize_any(kind, panel, shape, column, step, step + steps, weights);
         for (int64_t row = begin; row < end; row += kFloatRows) {
           const int height = inputs.height_from(row);
           if (step + steps == shape.steps && column == 0)
@@ -77,28 +74,6 @@ struct Multiplication {
         }
       }
     }
-  }
-
- private:
-  struct IntegerTile {
-    decltype(&integer_tile<4, 1, kTileVectors>) run;
-    int columns;
-  };
-
-  IntegerTile integer_tile_for(int height, bool streaming) const {
-    IntegerTile tile;
-    with_bits(bits, [&](auto width) {
-      using Bits = decltype(width);
-      if (streaming)
-        with_constant<1, kStreamingRows>(height, [&](auto rows) {
-          tile = {integer_tile<Bits::value, rows(), kBlock / kLanes>, kBlock};
-        });
-      else
-        with_constant<1, kIntegerRows>(height, [&](auto rows) {
-          tile = {integer_tile<Bits::value, rows(), kTileVectors>, kTileColumns};
-        });
-    });
-    return tile;
   }
 };
 

@@ -8,26 +8,30 @@
 
 #include <algorithm>
 
-#include "simd.h"
+#include "levels.h"
 
 namespace qsubclass {
 
 constexpr int kBlock = 16, kPanel = 64, kStep = 32, kQuads = 8;
 
-// How k is cut into groups and steps. Every group starts a new step.
+// How k is cut into groups and steps. Every group starts a new step, or with `halves`, a new half.
 struct Geometry {
-  int64_t k, group_size, groups, group_steps, steps;
+  int64_t k, group_size, groups;
+  int64_t stride;  // from one group's first place to the next one's
+  int64_t steps;
 
-  Geometry(int64_t k, int64_t group_size)
+  Geometry(int64_t k, int64_t group_size, bool halves = false)
       : k(k),
         group_size(group_size),
         groups(ceil_div(k, group_size)),
-        group_steps(ceil_div(group_size, kStep)),
-        steps((groups - 1) * group_steps + ceil_div(length(groups - 1), kStep)) {}
+        stride(halves ? kStep / 2 : round_up(group_size, kStep)),
+        steps(ceil_div(begin(groups - 1) + length(groups - 1), kStep)) {}
 
   int64_t length(int64_t group) const { return std::min(group_size, k - group * group_size); }
-  int64_t end_step(int64_t group) const { return std::min(steps, (group + 1) * group_steps); }
-  bool has_gaps() const { return groups > 1 && group_size % kStep != 0; }
+  // The places of a group, with its padding.
+  int64_t begin(int64_t group) const { return group * stride; }
+  int64_t end(int64_t group) const { return std::min(steps * kStep, begin(group + 1)); }
+  bool has_gaps() const { return groups > 1 && group_size != stride; }
 };
 
 struct Panel {
@@ -37,6 +41,9 @@ struct Panel {
   Dtype scale_dtype;
   int center;
   int64_t blocks;
+  const float* offsets = nullptr;  // [blocks, groups, 16], taken off each weight
+  const NumberType* type = nullptr;
+  ByteTable table = {};
 };
 
 // One vector of outputs of a panel. Columns past the last block repeat it, and are thrown away.
@@ -59,6 +66,9 @@ struct Columns {
   }
   QS_INLINE Words zeros(const Panel& panel, int64_t group) const {
     return load_uint8(panel.zeros + grid + group * kBlock);
+  }
+  QS_INLINE Floats offsets(const Panel& panel, int64_t group) const {
+    return load<Floats>(panel.offsets + grid + group * kBlock);
   }
 };
 
@@ -94,6 +104,14 @@ QS_INLINE Lanes quad(const uint32_t* step, int index) {
     constexpr uint32_t kMask = ((1u << Bits) - 1) * 0x01010101u;
     return load<Lanes>(step + index / kFields * kBlock) >> (index % kFields * Bits) & kMask;
   }
+}
+
+// The same quad as the unsigned bytes that its codes stand for.
+template <class C>
+QS_INLINE Words quad_bytes(const ByteTable& table, const uint32_t* step, int index) {
+  const Words codes = quad<C::kBits>(step, index);
+  if constexpr (C::kTable) return table.at<C::kBits>(codes);
+  else return codes;
 }
 
 }  // namespace qsubclass

@@ -188,6 +188,30 @@ QS_INLINE void transpose(Floats (&v)[kLanes]) {
   transpose<kLanes / 2>(v, std::make_integer_sequence<int, kLanes>{});
 }
 
+// table[index] in each lane.
+QS_INLINE Floats gather(const float* table, Words index) {
+#if defined(QS_AVX512)
+  return _mm512_i32gather_ps((__m512i)index, table, 4);
+#elif defined(QS_AVX2)
+  return _mm256_i32gather_ps(table, (__m256i)index, 4);
+#else
+  return Floats{table[index[0]], table[index[1]], table[index[2]], table[index[3]]};
+#endif
+}
+
+// The same for a table of 16, by each index's low four bits.
+QS_INLINE Floats gather_of_16(const float* table, Words index) {
+#if defined(QS_AVX512)
+  return _mm512_permutexvar_ps((__m512i)index, load<__m512>(table));
+#elif defined(QS_AVX2)
+  const __m256 low = _mm256_permutevar8x32_ps(load<__m256>(table), (__m256i)index);
+  const __m256 high = _mm256_permutevar8x32_ps(load<__m256>(table + 8), (__m256i)index);
+  return _mm256_blendv_ps(low, high, (__m256)(index << 28));
+#else
+  return gather(table, index & 15);
+#endif
+}
+
 // Widening loads and narrowing stores. A stored value must fit its narrow type.
 #if defined(QS_AVX512)
 

@@ -9,44 +9,73 @@ namespace qsubclass {
 
 constexpr int kTileColumns = kTileVectors * kLanes;
 
-template <int Bits>
-constexpr int kIntegerStepBytes = Dot<Bits>::kSplit ? 2 * kStep : kStep;
+template <class C>
+constexpr int kIntegerStepBytes = Dot<C::kWidth>::kSplit ? 2 * kStep : kStep;
 
-// dots[m, n] += sum over one step's k of q[n, k] * xq[m, k], with `offset` words into the columns.
-template <int Bits, int Rows, int Vectors>
-QS_INLINE void add_step(const Columns (&columns)[Vectors], int64_t offset, const char* x,
-                        Prefetcher& ahead, Words (&dots)[Rows][Vectors]) {
-  using D = Dot<Bits>;
-  // A small tile has too few sums to hide an instruction's latency, so it deals the quads to two.
-  constexpr bool kSmall = Rows * Vectors < 4 && !D::kNarrow;
-  Words part[Rows][Vectors] = {};
-  QS_UNROLLED (int q = 0; q < kQuads; ++q) {
-    auto& target = D::kNarrow || (kSmall && q % 2) ? part : dots;
-    decltype(D::codes(Words{})) codes[Vectors];
-    QS_UNROLLED (int v = 0; v < Vectors; ++v) {
-      if (q * Bits % kQuads < Bits && v * kLanes % kBlock == 0) ahead.advance();  // once a line
-      codes[v] = D::codes(quad<Bits>(columns[v].codes + offset, q));
-    }
-    QS_UNROLLED (int m = 0; m < Rows; ++m) {
-      const auto inputs = D::template broadcast<Vectors>(x + m * kIntegerStepBytes<Bits> + 4 * q);
-      QS_UNROLLED (int v = 0; v < Vectors; ++v)
-        target[m][v] = D::add(target[m][v], codes[v], inputs);
-      if (D::kAdds < kQuads && (q + 1) % D::kAdds == 0)
-        QS_UNROLLED (int v = 0; v < Vectors; ++v) {
-          dots[m][v] = D::settled(dots[m][v] + D::widen(part[m][v]));
-          part[m][v] = Words{};
-        }
-    }
-    // Reloading a line for its next quad is cheaper than a register to keep it in.
+// dots[m, n] += sum of q[n, k] * xq[m, k] over quads [First, End) of a step, which is `offset`
+// words into the columns.
+template <class C, int First, int End, int Rows, int Vectors>
+QS_INLINE void add_quads(const Columns (&columns)[Vectors], const ByteTable& table, int64_t offset,
+                         const char* x, Prefetcher& ahead, Words (&dots)[Rows][Vectors]) {
+  using D = Dot<C::kWidth>;
+  constexpr int kBits = C::kBits, kAdds = std::min(D::kAdds, End - First);
+  const auto read = [&](int v, int q) __attribute__((always_inline)) {
+    if (q * kBits % kQuads < kBits && v * kLanes % kBlock == 0) ahead.advance();  // once a line
+    return D::codes(quad_bytes<C>(table, columns[v].codes + offset, q));
+  };
+  const auto input = [&](int m, int q) __attribute__((always_inline)) {
+    return D::template broadcast<Vectors>(x + m * kIntegerStepBytes<C> + 4 * q);
+  };
+  // Reloading a line for its next quad is cheaper than a register to keep it in.
+  const auto forget_loads = [] {
     if (Rows * Vectors > 4) asm volatile("" ::: "memory");
+  };
+
+  if constexpr (D::kNarrow && kAdds <= 2) {
+    // So short a run of 16-bit sums keeps its codes in registers, and needs none for those sums.
+    QS_UNROLLED (int q = First; q < End; q += kAdds) {
+      Words codes[kAdds][Vectors];
+      QS_UNROLLED (int i = 0; i < kAdds; ++i)
+        QS_UNROLLED (int v = 0; v < Vectors; ++v) codes[i][v] = read(v, q + i);
+      QS_UNROLLED (int m = 0; m < Rows; ++m) {
+        Words part[Vectors] = {};
+        QS_UNROLLED (int i = 0; i < kAdds; ++i) {
+          const auto inputs = input(m, q + i);
+          QS_UNROLLED (int v = 0; v < Vectors; ++v) part[v] = D::add(part[v], codes[i][v], inputs);
+        }
+        QS_UNROLLED (int v = 0; v < Vectors; ++v)
+          dots[m][v] = D::settled(dots[m][v] + D::widen(part[v]));
+      }
+      forget_loads();
+    }
+  } else {
+    // A small tile has too few sums to hide an instruction's latency, so it deals the quads to two.
+    constexpr bool kSmall = Rows * Vectors < 4 && !D::kNarrow;
+    Words part[Rows][Vectors] = {};
+    QS_UNROLLED (int q = First; q < End; ++q) {
+      auto& target = D::kNarrow || (kSmall && q % 2) ? part : dots;
+      decltype(D::codes(Words{})) codes[Vectors];
+      QS_UNROLLED (int v = 0; v < Vectors; ++v) codes[v] = read(v, q);
+      QS_UNROLLED (int m = 0; m < Rows; ++m) {
+        const auto inputs = input(m, q);
+        QS_UNROLLED (int v = 0; v < Vectors; ++v)
+          target[m][v] = D::add(target[m][v], codes[v], inputs);
+        if (kAdds < End - First && (q + 1) % kAdds == 0)
+          QS_UNROLLED (int v = 0; v < Vectors; ++v) {
+            dots[m][v] = D::settled(dots[m][v] + D::widen(part[m][v]));
+            part[m][v] = Words{};
+          }
+      }
+      forget_loads();
+    }
+    if ((D::kNarrow && kAdds == End - First) || kSmall)
+      QS_UNROLLED (int m = 0; m < Rows; ++m)
+        QS_UNROLLED (int v = 0; v < Vectors; ++v) dots[m][v] += D::widen(part[m][v]);
   }
-  if ((D::kNarrow && D::kAdds == kQuads) || kSmall)
-    QS_UNROLLED (int m = 0; m < Rows; ++m)
-      QS_UNROLLED (int v = 0; v < Vectors; ++v) dots[m][v] += D::widen(part[m][v]);
 }
 
-// sums[m, n] += sum over groups of s[n] * sx[m] * sum over k of (q[n, k] - z[n]) * xq[m, k]
-template <int Bits, int Rows, int Vectors>
+// sums[m, n] += sum over groups of sx[m] * sum over k of weight[n, k] * xq[m, k]
+template <class C, int Rows, int Vectors>
 void integer_tile(const Panel& shared_panel, const Geometry& shared_shape, int first_column,
                   const char* x, const GroupSummary* summaries, Prefetcher& shared_ahead,
                   float* sums) {
@@ -57,22 +86,50 @@ void integer_tile(const Panel& shared_panel, const Geometry& shared_shape, int f
   const int64_t scales_ahead = Vectors * kLanes > kBlock ? 2 * kPanel * shape.groups : 1024;
   Columns columns[Vectors];
   QS_UNROLLED (int v = 0; v < Vectors; ++v)
-    columns[v] = Columns(panel, shape, Bits, first_column + v * kLanes);
+    columns[v] = Columns(panel, shape, C::kBits, first_column + v * kLanes);
 
   for (int64_t group = 0, step = 0; group < shape.groups; ++group, summaries += Rows) {
     Words dots[Rows][Vectors];
     QS_UNROLLED (int m = 0; m < Rows; ++m)
       QS_UNROLLED (int v = 0; v < Vectors; ++v) dots[m][v] = splat(summaries[m].start);
-    const int64_t end = shape.end_step(group);
-    do {
-      add_step<Bits>(columns, step * Bits * kBlock, x, ahead, dots);
-      x += Rows * kIntegerStepBytes<Bits>;
-    } while (++step < end);
+    if constexpr (C::kHalves) {
+      const int64_t offset = group / 2 * C::kBits * kBlock;
+      if (group % 2 == 0) {
+        add_quads<C, 0, kQuads / 2>(columns, panel.table, offset, x, ahead, dots);
+      } else {
+        add_quads<C, kQuads / 2, kQuads>(columns, panel.table, offset, x, ahead, dots);
+        x += Rows * kIntegerStepBytes<C>;
+      }
+    } else {
+      const int64_t end = uint64_t(shape.end(group)) / kStep;
+      do {
+        add_quads<C, 0, kQuads>(columns, panel.table, step * C::kBits * kBlock, x, ahead, dots);
+        x += Rows * kIntegerStepBytes<C>;
+      } while (++step < end);
+    }
 
     Floats products[Rows][Vectors], scales[Vectors];
     QS_UNROLLED (int m = 0; m < Rows; ++m)
       QS_UNROLLED (int v = 0; v < Vectors; ++v) products[m][v] = to_floats(dots[m][v]);
-    if (panel.zeros)
+    const auto finish = [&](auto term) __attribute__((always_inline)) {
+      QS_UNROLLED (int m = 0; m < Rows; ++m) {
+        const float scale = summaries[m].scale;
+        QS_UNROLLED (int v = 0; v < Vectors; ++v) {
+          float* sum = sums + m * kPanel + v * kLanes;
+          store(sum, load<Floats>(sum) + term(m, v) * scale);
+        }
+      }
+    };
+    if (panel.offsets) {
+      Floats offsets[Vectors];
+      QS_UNROLLED (int v = 0; v < Vectors; ++v) {
+        scales[v] = load<Floats>(panel.scales + (columns[v].grid + group * kBlock) * 4);
+        offsets[v] = columns[v].offsets(panel, group);
+      }
+      finish([&](int m, int v) { return products[m][v] * scales[v] - offsets[v] * summaries[m].sum; });
+      continue;
+    }
+    if (!C::kTable && !C::kHalves && panel.zeros)
       QS_UNROLLED (int v = 0; v < Vectors; ++v) {
         const Floats shifts = to_floats(columns[v].zeros(panel, group) - panel.center);
         QS_UNROLLED (int m = 0; m < Rows; ++m) products[m][v] -= shifts * summaries[m].sum;
@@ -81,39 +138,80 @@ void integer_tile(const Panel& shared_panel, const Geometry& shared_shape, int f
       prefetch(columns[v].scale_address(panel, group), scales_ahead);
       scales[v] = columns[v].scales(panel, group);
     }
-    QS_UNROLLED (int m = 0; m < Rows; ++m) {
-      const float scale = summaries[m].scale;
-      QS_UNROLLED (int v = 0; v < Vectors; ++v) {
-        float* sum = sums + m * kPanel + v * kLanes;
-        store(sum, load<Floats>(sum) + products[m][v] * (scales[v] * scale));
-      }
-    }
+    finish([&](int m, int v) { return products[m][v] * scales[v]; });
   }
   shared_ahead = ahead;
 }
 
-// weights[k, n] = (q - z) * s for steps [begin, end) of one tile's columns.
-template <int Bits>
+// weights[k, n] for steps [begin, end) of one tile's columns.
+template <class C>
 void dequantize(const Panel& shared_panel, const Geometry& shape, int first_column, int64_t begin,
                 int64_t end, float* weights) {
   const Panel panel = shared_panel;
   for (int v = 0; v < kTileVectors; ++v) {
-    const Columns columns(panel, shape, Bits, first_column + v * kLanes);
+    const Columns columns(panel, shape, C::kBits, first_column + v * kLanes);
     float* to = weights + v * kLanes;
-    for (int64_t step = begin, group = begin / shape.group_steps; step < end; ++group) {
-      const Floats scales = columns.scales(panel, group);
-      const Words zeros = panel.zeros ? columns.zeros(panel, group) : splat(uint32_t(panel.center));
-      for (const int64_t last = std::min(end, shape.end_step(group)); step < last; ++step) {
-        const uint32_t* lines = columns.codes + step * Bits * kBlock;
-        QS_UNROLLED (int q = 0; q < kQuads; ++q) {
-          const Words codes = quad<Bits>(lines, q);
-          QS_UNROLLED (int i = 0; i < 4; ++i, to += kTileColumns)
-            store(to, to_floats((codes >> 8 * i & 0xff) - zeros) * scales);
+    int64_t next = begin * kStep / shape.stride, until = 0;
+    Floats scales = {}, offsets = {};
+    Words zeros = splat(uint32_t(panel.center));
+    for (int64_t step = begin; step < end; ++step) {
+      const uint32_t* lines = columns.codes + step * C::kBits * kBlock;
+      QS_UNROLLED (int q = 0; q < kQuads; ++q) {
+        // Half a step past the last group repeats its scale, and meets inputs of zero.
+        if (q % (C::kHalves ? 4 : 8) == 0 && step * kStep + 4 * q >= until && next < shape.groups) {
+          scales = columns.scales(panel, next);
+          if (panel.zeros) zeros = columns.zeros(panel, next);
+          if (panel.offsets) offsets = columns.offsets(panel, next);
+          until = shape.end(next++);
+        }
+        const Words bytes = quad_bytes<C>(panel.table, lines, q);
+        QS_UNROLLED (int i = 0; i < 4; ++i, to += kTileColumns) {
+          const Words byte = bytes >> 8 * i;
+          if constexpr (C::kWidth) store(to, to_floats((byte & 0xff) - zeros) * scales - offsets);
+          else if constexpr (C::kBits == 8) store(to, from_e4m3(byte) * scales);
+          else store(to, gather_of_16(panel.type->levels, byte) * scales);
         }
       }
     }
   }
 }
+
+template <class... Arguments>
+void dequantize_any(Kind kind, Arguments&&... arguments) {
+  if (kind.width)
+    with_codes(kind, [&](auto codes) {
+      using C = decltype(codes);
+      if constexpr (C::kWidth >= C::kBits) dequantize<C>(arguments...);  // none is spelt out
+    });
+  else if (kind.bits == 8) dequantize<Codes<8, 0>>(arguments...);
+  else dequantize<Codes<4, 0>>(arguments...);
+}
+
+struct IntegerTile {
+  decltype(&integer_tile<Codes<4>, 1, kTileVectors>) run;
+  int columns;
+};
+
+// Up to this many rows wait on memory, which is read fastest as one stream: a block at a time.
+constexpr int kStreamingRows = std::min(3, kIntegerRows - 1);
+
+template <class C>
+IntegerTile integer_tile_of(int height) {
+  IntegerTile tile;
+  if (height <= kStreamingRows)
+    with_constant<1, kStreamingRows>(height, [&](auto rows) {
+      tile = {integer_tile<C, rows(), kBlock / kLanes>, kBlock};
+    });
+  else
+    with_constant<kStreamingRows + 1, kIntegerRows>(height, [&](auto rows) {
+      tile = {integer_tile<C, rows(), kTileVectors>, kTileColumns};
+    });
+  return tile;
+}
+
+// Each is in a file of its own, so that they compile side by side.
+IntegerTile even_tile(Kind kind, int height);
+IntegerTile table_tile(Kind kind, int height);
 
 // sums[m, n] += sum over k of weights[k, n] * x[m, k]. The next tile's x is `x_stride` bytes on.
 template <int Rows>
