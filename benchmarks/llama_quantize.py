@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from transformers import AutoTokenizer
 
 from qsubclass.checkpoints import open_sink
-from qsubclass.checkpoints.gguf.architectures import keys_of, reorder_rows
+from qsubclass.checkpoints.gguf.tensors import Route, keys_of
 from qsubclass.formats.gguf import writing
 from qsubclass.formats.gguf.reading import GgufFile
 
@@ -81,7 +81,7 @@ def llama_quantize(
         stored, quantized = GgufFile(result), copy.deepcopy(model)
         for name, weight in quantized.named_parameters():
             (key,) = keys_of(name, model.config)
-            weight.copy_(reorder_rows(stored.read_float(key), key, model.config, back=True))
+            weight.copy_(Route(name, model.config).from_file(stored.read_float(key), weight.shape))
         return quantized, tensor_bytes(result)
 
 

@@ -209,10 +209,11 @@ class Affine:
             levels = table.index_select(0, self.codes.flatten().int()).view(self.codes.shape)
         zeros, scales = self.zeros.to(dtype), self.scales.to(dtype)
         if self.g_idx is not None:
-            return (levels - zeros[:, self.g_idx]) * scales[:, self.g_idx]
-        weight = to_groups(levels, self.group_size).sub_(zeros[..., None]).mul_(scales[..., None])
+            weight = (levels - zeros[:, self.g_idx]) * scales[:, self.g_idx]
+            return weight if self.offsets is None else weight - self.offsets[:, self.g_idx]
+        weight = (to_groups(levels, self.group_size) - zeros[..., None]) * scales[..., None]
         if self.offsets is not None:
-            weight = weight.sub_(self.offsets[..., None])
+            weight = weight - self.offsets[..., None]
         return weight.flatten(1)[:, : levels.shape[1]]
 
 

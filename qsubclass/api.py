@@ -11,11 +11,12 @@ from qsubclass.calibration.batches import Call
 from qsubclass.checkpoints import open_sink, open_source
 from qsubclass.checkpoints.folders import HUB_OPTIONS
 from qsubclass.checkpoints.mapping import unmap_
-from qsubclass.checkpoints.streaming import Stream
+from qsubclass.checkpoints.streaming import open_stream
 from qsubclass.diagnostics import listed, require
 from qsubclass.generation.sampling import sampler_for
 from qsubclass.integrations import peft
 from qsubclass.layouts import Layout
+from qsubclass.layouts.base import Activations
 from qsubclass.layouts.tiled import TensorCoreTiledLayout
 from qsubclass.methods.gptq import gptq_int4
 from qsubclass.models.info import is_pretrained, untie_config_
@@ -79,7 +80,7 @@ def _enable_saving(model: Any) -> None:
 
 
 def _hub_options(options: dict[str, Any]) -> dict[str, Any]:
-    return {key: options.pop(key) for key in HUB_OPTIONS if key in options}
+    return {key: options.pop(key) for key in (*HUB_OPTIONS, "gguf_file") if key in options}
 
 
 def merge_adapters_(model: nn.Module, *, bits: int = 8) -> MergeReport:
@@ -133,9 +134,8 @@ def quantize_pretrained(
             path_or_name, trust_remote_code=trust_remote_code, **_hub_options(options)
         )
         model = source.skeleton(dtype, model_class, **options).eval()
-        if source.format:
-            raise ValueError(f"{path_or_name} is already quantized: load it with from_pretrained")
-        stream = Stream(model, source.files)
+        source.check_quantizable()
+        stream = open_stream(model, source)
     report = run(model, config, filter_fn, how, stream=stream)
     _enable_saving(model)
     return model, report
@@ -150,12 +150,14 @@ def from_pretrained(
     model_class: type | None = None,
     trust_remote_code: bool = False,
     allow_ambiguous_zeros: bool = False,
+    activations: Activations = None,
+    gguf_file: str | None = None,
     **options: Any,
 ) -> Any:
-    """Load a GPTQ, AWQ, Marlin, compressed-tensors or GGUF checkpoint as a transformers model.
+    """Load a quantized checkpoint, such as GPTQ, AWQ, FP8, NVFP4, NF4 or GGUF.
 
-    Its quantized weights are packed `AffineQuantizedTensor`s; the float model is never built. A
-    damaged or unsupported checkpoint raises `CheckpointError`.
+    It becomes a transformers model whose quantized weights are packed; the float model is never
+    built. A damaged or unsupported checkpoint raises `CheckpointError`.
 
     Args:
         path_or_name: A folder, a GGUF file, or the name of a model on the Hugging Face Hub.
@@ -166,16 +168,20 @@ def from_pretrained(
             head that the checkpoint lacks is new and float, with a warning.
         trust_remote_code: Whether to run model code that comes with the checkpoint.
         allow_ambiguous_zeros: Warn, rather than raise, where a GPTQ v1 file has lost zero points.
+        activations: "int8" rounds the inputs of weight-only layers, as llama.cpp does.
+        gguf_file: The one file to read, of a folder or repository that holds several.
         options: The hub's `revision`, `token`, `cache_dir`, `local_files_only`, `force_download`;
             `attn_implementation`, `experts_implementation`, `ignore_mismatched_sizes`, a
             `device_map` that is one device; or fields of the model's config.
     """
     require("transformers", "transformers")
+    if activations not in (None, "int8"):
+        raise ValueError(f'activations must be None or "int8", not {activations!r}')
     where = _one_device(options.pop("device_map", device))
     trust = {"trust_remote_code": trust_remote_code, "allow_ambiguous_zeros": allow_ambiguous_zeros}
-    source = open_source(path_or_name, **trust, **_hub_options(options))
+    source = open_source(path_or_name, gguf_file, **trust, **_hub_options(options))
     source.check_quantized()
-    model = source.load(dtype, where, layout, model_class, **options)
+    model = source.load(dtype, where, layout, model_class, activations=activations, **options)
     _enable_saving(model)
     return model
 

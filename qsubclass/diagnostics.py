@@ -60,7 +60,7 @@ def printable(text: str) -> str:
 
 def parse_size(size: int | str, name: str = "memory") -> int:
     """Bytes, from a number or a string such as "12GiB"."""
-    match = re.fullmatch(r"(\d+\.?\d*) ?([kmgt]i?|)b?", str(size).lower())
+    match = re.fullmatch(r"(\d+\.?\d*|\.\d+) ?([kmgt]i?|)b?", str(size).lower())
     if match is None or float(match[1]) == 0:
         raise ValueError(
             f'{name} must be a number of bytes or a size such as "12GiB", not {size!r}'
@@ -82,6 +82,11 @@ def progress(
     pause = 0.5 if os.isatty(2) or "ipykernel" in sys.modules else 60.0
     timing = {"delay": 0 if at_once else 4 * pause, "mininterval": pause, "maxinterval": 4 * pause}
     return tqdm(total=total, desc=title, unit=unit, leave=False, disable=hide, **timing)
+
+
+def announce(line: str) -> None:
+    """A line where the progress bars go."""
+    tqdm.write(line, sys.stderr)
 
 
 def usable_device(device: Any, refusal: str = "device={!r} cannot be used") -> torch.device:

@@ -73,7 +73,7 @@ class NumberType:
         return floats * (1 + self.has_offsets), groups * {"floats": 0, "pairs": 2}.get(self.code, 1)
 
     def table(self, device: torch.device) -> Tensor:
-        return torch.tensor(self.levels, dtype=torch.float32, device=device)
+        return torch.as_tensor(self.levels, dtype=torch.float32, device=device)
 
 
 def _whole(low: int, end: int) -> tuple[float, ...]:
@@ -130,7 +130,8 @@ TYPES = {one.name: one for one in (
     NumberType("mxfp4", 4, E2M1, 32, "e8m0", _F32, signed_scales=False),
     NumberType("nf4", 4, _NF4, 64, "floats", _F32, signed_scales=False, any_group=True),
     NumberType("fp8", 8, E4M3, -1, "floats", _F32, signed_scales=False),
-    NumberType("fp8_block", 8, E4M3, 128, "floats", _F32, signed_scales=False, shared_rows=128),
+    NumberType("fp8_block", 8, E4M3, 128, "floats", _F32, signed_scales=False, shared_rows=128,
+               any_group=True),
 )}
 # fmt: on
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from qsubclass.checkpoints.folder_source import FolderSource
-from qsubclass.checkpoints.folders import find_gguf
+from qsubclass.checkpoints.folders import HUB_OPTIONS, fetch_gguf, find_gguf
 from qsubclass.checkpoints.native import NativeSource
 from qsubclass.checkpoints.sink import Sink
 from qsubclass.checkpoints.source import Source
@@ -25,8 +25,10 @@ _SINKS = {
 }
 
 
-def open_source(name: PathLike, **options: Any) -> Source:
+def open_source(name: PathLike, gguf_file: str | None = None, **options: Any) -> Source:
     """A folder, a file, or a model on the Hugging Face Hub. `options` are `FolderSource`'s."""
+    if gguf_file is not None:
+        name = fetch_gguf(name, gguf_file, **{k: v for k, v in options.items() if k in HUB_OPTIONS})
     if file := find_gguf(name):
         return pkgutil.resolve_name(f"{__name__}.gguf.source:GgufSource")(file)
     if (file := Path(name).expanduser()).is_file():

@@ -16,6 +16,7 @@ from torch import Tensor
 from qsubclass.affine import Affine
 from qsubclass.diagnostics import listed
 from qsubclass.formats.base import Matrix
+from qsubclass.layouts import Scheme
 from qsubclass.models.upstream import Conversions, is_obsolete
 from qsubclass.storage.reading import CheckpointError, TensorFiles
 from qsubclass.tensor.projections import merge_input_grids
@@ -70,7 +71,7 @@ def gather(wanted: Rows, read: Callable[[int], Matrix]) -> Matrix:
     first, activations, grid = matrices[0]
     if len(affines) == 1 and wanted.rows.equal(torch.arange(len(first.codes), device="cpu")):
         return matrices[0]
-    kinds = {(a.bits, a.group_size, a.codes.shape[1], inputs) for a, inputs, _ in matrices}
+    kinds = {(Scheme.of(a, x)._replace(symmetric=True), a.codes.shape[1]) for a, x, _ in matrices}
     orders = {None if a.g_idx is None else tuple(a.g_idx.tolist()) for a in affines}
     if len(kinds) > 1 or len(orders) > 1:
         raise ValueError("the matrices that it joins differ in scheme, input width or act-order")
@@ -125,10 +126,6 @@ def warn_of_unused(model: Any, files: TensorFiles, keys: Iterable[str]) -> None:
             "will lack them",
             stacklevel=2,
         )
-
-
-MANIFEST_KEY, MANIFEST_VERSION = "qsubclass.weights", 1
-"""In the header, for weights that the field's formats have no names for. See `module_names`."""
 
 
 def module_names(key: str, experts: int | None) -> list[str]:

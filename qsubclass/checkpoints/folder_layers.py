@@ -12,7 +12,7 @@ from qsubclass.checkpoints import conversions
 from qsubclass.checkpoints.loader import Loader
 from qsubclass.diagnostics import listed
 from qsubclass.formats.awq import ScaledActivation
-from qsubclass.formats.base import FolderFormat, Header, Stored
+from qsubclass.formats.base import IRREGULAR_KEY, IRREGULAR_VERSION, FolderReader, Header, Stored
 from qsubclass.formats.settings import Settings
 from qsubclass.models import upstream
 from qsubclass.storage.reading import CheckpointError, TensorFiles, is_count
@@ -22,7 +22,7 @@ _CHURN_LIMIT = 2**25
 """Weights unpacked between two calls of `trim_heap`."""
 
 
-def describe_all(format: FolderFormat, files: TensorFiles) -> dict[str, Header]:
+def describe_all(format: FolderReader, files: TensorFiles) -> dict[str, Header]:
     """Every quantized module, checked against the config."""
     headers = {name: format.describe(Stored(files, name)) for name in format.modules(files)}
     if not headers:
@@ -33,11 +33,11 @@ def describe_all(format: FolderFormat, files: TensorFiles) -> dict[str, Header]:
     return headers
 
 
-def keys_of(format: FolderFormat, stored: Stored) -> list[str]:
+def keys_of(format: FolderReader, stored: Stored) -> list[str]:
     return [stored.key(part) for part in format.parts if part in stored]
 
 
-def read_layers(loader: Loader, format: FolderFormat) -> None:
+def read_layers(loader: Loader, format: FolderReader) -> None:
     files, headers = loader.files, describe_all(format, loader.files)
     layers = [Stored(files, name, loader.device) for name in headers]
     claimed = {key for stored in layers for key in keys_of(format, stored)}
@@ -88,7 +88,7 @@ def _probes(files: TensorFiles, heights: dict[str, int]) -> Iterator[tuple[str, 
     probes = {
         name: conversions.probe(i, n, None, False) for i, (name, n) in enumerate(heights.items())
     }
-    values = files.manifest(conversions.MANIFEST_KEY, conversions.MANIFEST_VERSION)
+    values = files.manifest(IRREGULAR_KEY, IRREGULAR_VERSION)
     irregular = Settings(values or {}, f"{files.path}, metadata").section("weights")
     for key in irregular.values:
         fields = irregular.section(key)

@@ -18,7 +18,14 @@ from qsubclass.checkpoints.folder_writing import write_folder
 from qsubclass.checkpoints.sink import Sink
 from qsubclass.formats import check_holds
 from qsubclass.formats.awq import ScaledActivation
-from qsubclass.formats.base import FolderFormat, Header, Layer, Slot
+from qsubclass.formats.base import (
+    IRREGULAR_KEY,
+    IRREGULAR_VERSION,
+    FolderFormat,
+    Header,
+    Layer,
+    Slot,
+)
 from qsubclass.formats.joined import share_zero_points
 from qsubclass.formats.packing import each_matrix, header_of, matrix_of
 from qsubclass.formats.sizes import safetensors_bytes
@@ -85,8 +92,8 @@ class FolderSink(Sink):
             settings |= objection.cure
         for layer, parts in encoded.items():
             stored.update({f"{layer.name}.{name}": part for name, part in parts.items()})
-        manifest = {"version": conversions.MANIFEST_VERSION, "weights": self._irregular}
-        metadata = {conversions.MANIFEST_KEY: json.dumps(manifest)} if self._irregular else {}
+        manifest = {"version": IRREGULAR_VERSION, "weights": self._irregular}
+        metadata = {IRREGULAR_KEY: json.dumps(manifest)} if self._irregular else {}
 
         side = {format.side_config: settings} if format.side_config else {}
         write_folder(

@@ -14,7 +14,7 @@ from qsubclass.checkpoints.native import native_layers, read_native
 from qsubclass.checkpoints.source import LayerInfo, Source
 from qsubclass.diagnostics import require
 from qsubclass.formats import format_of, native
-from qsubclass.formats.base import FolderFormat, Stored
+from qsubclass.formats.base import FolderReader, Stored
 from qsubclass.models import upstream
 from qsubclass.storage.reading import CheckpointError, PathLike, TensorFiles, read_json
 
@@ -31,11 +31,14 @@ class FolderSource(Source):
         self._trusted = trust_remote_code
         self.path = folders.find_folder(name, weights=False, **hub_options)
         self._settings = settings = folders.find_settings(self.path)
-        self._format: FolderFormat | None = None
+        self._format: FolderReader | None = None
         self.format = None if settings is None else native.KEY
         if settings is not None and settings.method != native.KEY:
             self._format = format_of(settings, allow_ambiguous_zeros)
-            self.format = self._format.name
+            self.format, self.advises_activations = (
+                self._format.name,
+                self._format.advises_activations,
+            )
 
     @cached_property
     def files(self) -> TensorFiles:
@@ -44,7 +47,8 @@ class FolderSource(Source):
             options = {"weights": True, "code": self._trusted, **self._hub_options}
             folder = folders.find_folder(self._name, **options)
         base_name = self._settings and self._settings.get("model_file_base_name")
-        return TensorFiles(folders.find_weights(folder, base_name))
+        files = TensorFiles(folders.find_weights(folder, base_name))
+        return self._format.view(files) if self._format else files
 
     def config(self) -> Any:
         file = self.path / folders.CONFIG

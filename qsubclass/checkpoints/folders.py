@@ -1,5 +1,6 @@
 """Finding a checkpoint's files and quantization config, in a folder or on the Hugging Face Hub."""
 
+import glob
 import re
 import warnings
 from pathlib import Path
@@ -13,7 +14,7 @@ from qsubclass.storage.writing import PREVIOUS
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
-SIDE_CONFIGS = ("quantize_config.json", "quant_config.json")
+SIDE_CONFIGS = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
 CONFIG_KEYS = ("quantization_config", "compression_config")
 WEIGHTS = "model.safetensors"
 GGUF = "model.gguf"
@@ -55,6 +56,17 @@ def find_gguf(source: PathLike) -> Path | None:
     return next(iter(first or files), None)
 
 
+def fetch_gguf(source: PathLike, name: str, **hub_options: Any) -> Path:
+    """The file of that name in a folder or on the hub. Its other shards come with it."""
+    folder, shard = Path(source).expanduser(), SHARD.fullmatch(name)
+    if not folder.is_dir():
+        pattern = f"{glob.escape(shard[1])}-*-of-{shard[3]}.gguf" if shard else glob.escape(name)
+        folder = _download(source, allow_patterns=[pattern], **hub_options)
+    if not (folder / name).is_file():
+        raise FileNotFoundError(f"{source} has no file {name!r}")
+    return folder / name
+
+
 def find_folder(source: PathLike, *, weights: bool, code: bool = False, **hub_options: Any) -> Path:
     """`source` if it is a folder; otherwise its JSON files, `weights` and `code` from the hub."""
     folder = Path(source).expanduser()
@@ -67,16 +79,18 @@ def find_folder(source: PathLike, *, weights: bool, code: bool = False, **hub_op
         return folder / PREVIOUS
     if folder.is_dir():
         return folder
-    if not isinstance(source, str) or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", source):
-        raise FileNotFoundError(f"there is no folder {folder}")
-    hub = require("huggingface_hub", "transformers")
+    # Some repositories hold their weights twice: for transformers, and for another library.
+    others = ["*/*", "consolidated*", "params.json"]
     patterns = ["*.json"] + ["*.safetensors"] * weights + ["*.py"] * code
+    return _download(source, allow_patterns=patterns, ignore_patterns=others, **hub_options)
+
+
+def _download(source: PathLike, **options: Any) -> Path:
+    if not isinstance(source, str) or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", source):
+        raise FileNotFoundError(f"there is no folder {Path(source).expanduser()}")
+    hub = require("huggingface_hub", "transformers")
     try:
-        return Path(
-            hub.snapshot_download(
-                source, allow_patterns=patterns, ignore_patterns=["*/*"], **hub_options
-            )
-        )
+        return Path(hub.snapshot_download(source, **options))
     except (OSError, ValueError) as error:
         raise FileNotFoundError(
             f"{source!r} is not a folder, and the Hugging Face Hub did not provide it: {error}"

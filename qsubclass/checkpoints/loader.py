@@ -12,6 +12,7 @@ from qsubclass.diagnostics import listed
 from qsubclass.formats.base import Matrix
 from qsubclass.formats.packing import Placement, build
 from qsubclass.layouts import Layout
+from qsubclass.layouts.base import Activations
 from qsubclass.models import info, upstream
 from qsubclass.storage.reading import CheckpointError, TensorFiles
 from qsubclass.tensor import modules
@@ -24,6 +25,9 @@ class Loader:
     """Whether a float tensor of another shape than the model's is made anew, not refused"""
     partial = False
     """Whether the caller chose the class, which may lack some quantized layers"""
+    activations: Activations = None
+    exact_inputs = False
+    """These two as in `Placement`"""
 
     def __init__(
         self, model: Any, files: TensorFiles, device: torch.device, layout: Layout | None
@@ -37,7 +41,9 @@ class Loader:
     def placement(self, name: str) -> Placement:
         dtype = upstream.loaded_dtype(self.model, name, self.expected[name].dtype)
         lookup = modules.is_lookup(self.model, self.ties.get(name, ()))
-        return Placement(dtype, self.device, self.layout, lookup)
+        return Placement(
+            dtype, self.device, self.layout, lookup, self.activations, self.exact_inputs
+        )
 
     def check(self, name: str, shape: tuple[int, ...], key: str) -> None:
         if name in self.loaded:

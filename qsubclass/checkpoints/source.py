@@ -9,9 +9,10 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 
 from qsubclass.checkpoints.loader import Loader
-from qsubclass.diagnostics import format_size, printable, table
+from qsubclass.diagnostics import format_size, printable, table, warn_once
 from qsubclass.formats.base import describe_scheme
 from qsubclass.layouts import Layout, Scheme
+from qsubclass.layouts.base import Activations
 from qsubclass.pipeline.report import describe_widths
 from qsubclass.storage.reading import CheckpointError, TensorFiles
 
@@ -60,6 +61,8 @@ class Source(ABC):
     """None for a float model"""
     holds_tokenizer: ClassVar[bool] = False
     """Whether the tokenizer is inside, and not in files that can be copied"""
+    advises_activations = False
+    """As a `FolderReader`'s"""
 
     @property
     @abstractmethod
@@ -91,6 +94,20 @@ class Source(ABC):
                 "it with transformers, and call qsubclass.quantize_."
             )
 
+    def check_quantizable(self) -> None:
+        """Raise if it holds plain integers, which `convert` keeps as they are. Warn of others."""
+        layers = self.layers() if self.format else []
+        if layers and not (self.holds_tokenizer or any(layer.scheme.type for layer in layers)):
+            raise ValueError(
+                f"{self.name} is already quantized: load it with from_pretrained, or change its "
+                "format with `qsubclass convert`"
+            )
+        if layers:
+            warn_once(
+                f"{self.name} was rounded already, so the result has two roundings' errors. Start "
+                "from the float model if there is one."
+            )
+
     def warn_of_unused(self, model: Any) -> None:  # noqa: B027
         """Name the tensors that `model` passed over as it loaded, and so cannot save again."""
 
@@ -101,13 +118,20 @@ class Source(ABC):
         layout: Layout | None = None,
         model_class: Any = None,
         ignore_mismatched_sizes: bool = False,
+        activations: Activations = None,
+        as_stored: bool = False,
         **options: Any,
     ) -> Any:
-        """The model in eval mode, one packed weight at a time."""
+        """The model in eval mode, one packed weight at a time.
+
+        `as_stored` keeps even the activations that the source only advises, to be saved again.
+        """
         with torch.inference_mode(False), torch.no_grad():
             model = self.skeleton(dtype, model_class, **options)
             loader = Loader(model, self.files, torch.device(device), layout)
             loader.resize, loader.partial = ignore_mismatched_sizes, model_class is not None
+            loader.activations = activations
+            loader.exact_inputs = self.advises_activations and not as_stored
             self.read_into(loader)
             loader.install()
         return model.eval()

@@ -1,4 +1,4 @@
-"""A float transformers checkpoint whose weights are read only when they are needed."""
+"""A transformers checkpoint whose float weights are read, or unpacked, only when needed."""
 
 from collections import defaultdict
 from functools import partial
@@ -9,8 +9,49 @@ from torch import Tensor, nn
 
 from qsubclass.checkpoints import conversions
 from qsubclass.checkpoints.loader import Loader
-from qsubclass.pipeline.plan import Plan, check_finite
+from qsubclass.checkpoints.source import Source
+from qsubclass.pipeline.plan import Plan, Task, check_finite
 from qsubclass.storage.reading import TensorFiles
+from qsubclass.tensor import AffineQuantizedTensor
+
+
+def open_stream(model: Any, source: Source) -> "Stream | Unpacking":
+    """For `model`, which is the source's skeleton."""
+    return Unpacking(model, source) if source.format else Stream(model, source.files)
+
+
+def _is_streamable(task: Task) -> bool:
+    return len(task.places) == 1 and not isinstance(task.places[0].module, nn.Embedding)
+
+
+class Unpacking:
+    """Gives the model's tensors from a quantized checkpoint, which stays packed in memory."""
+
+    def __init__(self, model: Any, source: Source) -> None:
+        self._model, self._source = model, source
+        self._streamed: set[str] = set()
+        self._packed: dict[str, Tensor] = {}
+
+    def attach(self, plan: Plan) -> None:
+        for task in filter(_is_streamable, plan.tasks):
+            task.weight.read = partial(self._read, task.keys[0])
+            self._streamed.add(task.keys[0])
+
+    def load_the_rest(self) -> None:
+        model = self._model
+        self._packed = self._source.load(model.dtype, "cpu", None, type(model)).state_dict()
+        loader = Loader(model, self._source.files, torch.device("cpu"), None)
+        for name, blank in loader.expected.items():
+            loader.loaded[name] = blank.detach() if name in self._streamed else self._read(name)
+        loader.install()
+
+    def _read(self, name: str) -> Tensor:
+        tensor = self._packed[name]
+        return (
+            tensor.dequantize().contiguous()
+            if isinstance(tensor, AffineQuantizedTensor)
+            else tensor
+        )
 
 
 class Stream:
@@ -39,8 +80,7 @@ class Stream:
         """Have the plan's weights read on demand, but for those that an embedding looks up."""
         for task in plan.tasks:
             name = task.keys[0]
-            alone = len(task.places) == 1 and name in self._keys
-            if alone and not isinstance(task.places[0].module, nn.Embedding):
+            if _is_streamable(task) and name in self._keys:
                 task.weight.read = partial(self._read, name)
                 self._streamed.add(name)
 

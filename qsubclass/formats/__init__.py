@@ -4,17 +4,21 @@ from collections.abc import Sequence
 
 from qsubclass.formats import auto_round
 from qsubclass.formats.awq import Awq
-from qsubclass.formats.base import FolderFormat, Format, Layer, describe_scheme
+from qsubclass.formats.base import FolderFormat, FolderReader, Format, Layer, describe_scheme
+from qsubclass.formats.bitsandbytes import Bitsandbytes
 from qsubclass.formats.compressed_tensors import CompressedTensors
+from qsubclass.formats.fp8 import Fp8, ModelOpt
 from qsubclass.formats.gguf.blocks import Gguf
 from qsubclass.formats.gptq import GptqV1, GptqV2
 from qsubclass.formats.marlin import Marlin
+from qsubclass.formats.mxfp4 import Mxfp4
 from qsubclass.formats.native import Native
 from qsubclass.formats.settings import Settings
 
 FORMATS: dict[str, type[Format]] = {
     cls.name: cls for cls in (CompressedTensors, GptqV1, GptqV2, Awq, Marlin, Gguf, Native)
 }
+_READ_ONLY: tuple[type[FolderReader], ...] = (Fp8, ModelOpt, Mxfp4, Bitsandbytes)
 DEFAULT = CompressedTensors.name
 
 
@@ -32,13 +36,14 @@ def _in_folders() -> dict[str, type[FolderFormat]]:
     return {name: cls for name, cls in FORMATS.items() if issubclass(cls, FolderFormat)}
 
 
-def format_of(settings: Settings, guess_zeros: bool = False) -> FolderFormat:
+def format_of(settings: Settings, guess_zeros: bool = False) -> FolderReader:
     """The format that a quantization config describes."""
     if settings.method in auto_round.METHODS:
         settings = auto_round.translate(settings)
-    by_method = {method: cls for cls in _in_folders().values() for method in cls.methods}
+    readers = {cls.name: cls for cls in (*_in_folders().values(), *_READ_ONLY)}
+    by_method = {method: cls for cls in readers.values() for method in cls.methods}
     family = by_method[settings.choice("quant_method", by_method, settings.method)]
-    return _in_folders()[family.variant(settings)](settings, guess_zeros)
+    return readers[family.variant(settings)](settings, guess_zeros)
 
 
 def check_holds(format: type[Format], layers: Sequence[Layer]) -> None:

@@ -15,6 +15,9 @@ from qsubclass.formats.settings import Settings
 from qsubclass.layouts.base import Activations, Scheme
 from qsubclass.storage.reading import FLOATS, CheckpointError, Entry, TensorFiles
 
+IRREGULAR_KEY, IRREGULAR_VERSION = "qsubclass.weights", 1
+"""In a header: the manifest of weights that the field's formats have no names for"""
+
 
 class Matrix(NamedTuple):
     """One quantized matrix, unpacked, with what happens to its inputs."""
@@ -96,7 +99,13 @@ class Stored:
         return header
 
     def read(self, part: str) -> Tensor:
+        """Floats of one byte come as uint8."""
         tensor = self.files.read(self.key(part))
+        tensor = (
+            tensor.view(torch.uint8)
+            if tensor.is_floating_point() and tensor.itemsize == 1
+            else tensor
+        )
         if tensor.is_floating_point() and not all(map(math.isfinite, tensor.aminmax())):
             raise self.error(part, "is not finite: it holds NaN or infinity")
         return tensor.to(self.device)
@@ -186,18 +195,18 @@ class Format(ABC):
         return None
 
 
-class FolderFormat(Format):
-    """An instance reads the checkpoint that its config describes. The class methods write one."""
+class FolderReader(ABC):
+    """Reads the checkpoint that a quantization config describes."""
 
-    container = "folder"
+    name: ClassVar[str]
     methods: ClassVar[tuple[str, ...]] = ()
     """The values of `quant_method` that stand for it"""
     markers: ClassVar[tuple[str, ...]]
     """Tensors that only a quantized module has."""
     parts: ClassVar[tuple[str, ...]]
     """Every tensor that belongs to a quantized weight."""
-    side_config: ClassVar[str | None] = None
-    """A file that repeats the quantization config."""
+    advises_activations: ClassVar[bool] = False
+    """Whether its rounding of inputs is only for GPUs that are faster so. We leave them exact."""
     scales_activations: ClassVar[bool] = False
     """Whether an activation function may have `scales` of its own."""
 
@@ -215,6 +224,10 @@ class FolderFormat(Format):
     def configure(self, settings: Settings) -> None:
         """Read the config, and raise for what is not supported."""
 
+    def view(self, files: TensorFiles) -> TensorFiles:
+        """The files with a module for each matrix, where they store several as one."""
+        return files
+
     def modules(self, files: TensorFiles) -> list[str]:
         """The quantized modules. Tensors say which they are, and the config how to read them."""
         split = (key.rpartition(".") for key in files.entries)
@@ -227,6 +240,14 @@ class FolderFormat(Format):
     @abstractmethod
     def decode(self, stored: Stored, header: Header) -> Matrix:
         """Read a module that `describe` has passed."""
+
+
+class FolderFormat(Format, FolderReader):
+    """A format that we also write, with these class methods."""
+
+    container = "folder"
+    side_config: ClassVar[str | None] = None
+    """A file that repeats the quantization config."""
 
     @classmethod
     @abstractmethod

@@ -4,15 +4,18 @@ pack-quantized: weight_packed, int32 [N, K * bits/32], each row a bit stream of 
 weight_zero_point, int32 [N * bits/32, G], each column a stream; weight_shape; weight_g_idx.
 int-quantized: weight, int8 [N, K]; weight_zero_point, int8, shaped like the scale.
 Both: weight_scale, [N, G] or [1]; for static inputs, input_scale and input_zero_point, [1].
+`compressed_floats.py` has FP8 and FP4.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from qsubclass.bits import pack_bits, unpack_bits, word_count
+from qsubclass.formats import compressed_floats
 from qsubclass.formats.base import (
     FolderFormat,
     Header,
@@ -23,9 +26,9 @@ from qsubclass.formats.base import (
     halves,
     words,
 )
-from qsubclass.formats.config_groups import Group, is_w8a8, write_group
+from qsubclass.formats.config_groups import FLOAT_INPUTS, Group, is_w8a8, write_group
 from qsubclass.formats.settings import Settings
-from qsubclass.layouts.base import Scheme
+from qsubclass.layouts.base import SMALL_FLOATS, Scheme
 from qsubclass.storage.reading import FLOATS, INDICES, WORDS, TensorFiles
 
 _INT8 = (torch.int8,)
@@ -36,7 +39,15 @@ class CompressedTensors(FolderFormat):
     name = "compressed-tensors"
     methods = ("compressed-tensors", "compressed_tensors")
     markers = ("weight_packed", "weight_scale", "weight_shape", "weight_zero_point")
-    parts = (*markers, "weight", "weight_g_idx", "input_scale", "input_zero_point")
+    parts = (
+        *markers,
+        "weight",
+        "weight_g_idx",
+        "input_scale",
+        "input_zero_point",
+        *compressed_floats.PARTS,
+    )
+    types, activations = FLOAT_INPUTS, ("int8", "int8_static", *SMALL_FLOATS)
 
     def configure(self, settings: Settings) -> None:
         for key in _UNSUPPORTED:
@@ -51,9 +62,9 @@ class CompressedTensors(FolderFormat):
         for group in self._groups:
             for target in group.targets:
                 self._by_target.setdefault(target, group)
-        self._patterns = {
+        self._patterns = {  # sorted, as compressed-tensors' own matcher takes them
             target: settings.pattern(target[3:])
-            for target in (*self._by_target, *self._ignored)
+            for target in (*sorted(self._by_target), *self._ignored)
             if target.startswith("re:")
         }
 
@@ -78,6 +89,8 @@ class CompressedTensors(FolderFormat):
     def describe(self, stored: Stored) -> Header:
         group = self._group(stored)
         scheme = group.scheme
+        if scheme.type:
+            return compressed_floats.describe(stored, group)
         if group.packed:
             header = _packed_header(stored, scheme)
         else:
@@ -102,6 +115,8 @@ class CompressedTensors(FolderFormat):
 
     def decode(self, stored: Stored, header: Header) -> Matrix:
         n, k, scheme, _ = header
+        if scheme.type:
+            return compressed_floats.decode(stored, header, self._group(stored))
         shape = (n, header.groups)
 
         def per_row(grid: Tensor) -> Tensor:
@@ -122,7 +137,15 @@ class CompressedTensors(FolderFormat):
         return Matrix(affine, scheme.activations, grid)
 
     @classmethod
+    def shape_refusal(cls, layer: Layer, layers: Sequence[Layer]) -> str | None:
+        scheme = layer.header.scheme
+        is_float = scheme.type or scheme.activations in SMALL_FLOATS
+        return compressed_floats.refusal(layer.header) if is_float else None
+
+    @classmethod
     def tensors(cls, header: Header) -> dict[str, Slot]:
+        if header.scheme.type:
+            return compressed_floats.tensors(header)
         n, k, scheme, groups = header.n, header.k, header.scheme, header.groups
         if is_w8a8(scheme):
             slots, zeros = {"weight": Slot(torch.int8, (n, k))}, Slot(torch.int8, (n, groups))
@@ -143,6 +166,10 @@ class CompressedTensors(FolderFormat):
     @classmethod
     def encode(cls, matrix: Matrix, dtype: torch.dtype) -> dict[str, Tensor]:
         affine, activations, grid = matrix
+        if affine.type:
+            tensors = compressed_floats.encode(matrix)
+            narrow = tensors.keys() & {"weight_scale", "input_scale"} if affine.bits == 8 else ()
+            return tensors | {name: _in_dtype(tensors[name], dtype) for name in narrow}
         tensors = {"weight_scale": _in_dtype(affine.scales, dtype)}
         if is_w8a8(Scheme(affine.bits, affine.group_size, activations=activations)):
             tensors["weight"] = (affine.codes ^ 128).to(torch.int8)
@@ -166,8 +193,10 @@ class CompressedTensors(FolderFormat):
     def config(
         cls, encoded: dict[Layer, dict[str, Tensor]], float_modules: list[str]
     ) -> dict[str, Any]:
-        per_tensor = _collapse_uniform_grids([t for t in encoded.values() if "weight" in t])
-        static = [tensors for tensors in encoded.values() if "input_scale" in tensors]
+        compressed_floats.share_global_scales_(encoded)
+        plain = [tensors for layer, tensors in encoded.items() if not layer.header.scheme.type]
+        per_tensor = _collapse_uniform_grids([tensors for tensors in plain if "weight" in tensors])
+        static = [tensors for tensors in plain if "input_scale" in tensors]
         symmetric_inputs = not any(tensors["input_zero_point"].any() for tensors in static)
         for tensors in static if symmetric_inputs else ():
             del tensors["input_zero_point"]

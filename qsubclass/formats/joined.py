@@ -31,6 +31,12 @@ def joined_names(name: str) -> tuple[str, ...]:
     return tuple(parent + dot + joined for joined in _JOINED.get(leaf, (leaf,)))
 
 
+def fused_name(name: str) -> str:
+    """Equal for the modules whose rows vLLM puts in one matrix. Each expert has its own."""
+    parent, dot, leaf = name.rpartition(".")
+    return parent + dot + _JOINED.get(leaf, (leaf,))[0]
+
+
 def joined_layers(layers: Iterable[Layer]) -> dict[tuple[str, ...], list[Layer]]:
     """The parts of each of vLLM's layers, by `joined_names`."""
     joined: dict[tuple[str, ...], list[Layer]] = {}

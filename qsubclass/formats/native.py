@@ -124,6 +124,9 @@ def _decode_matrix(tensors: Mapping[str, Tensor], header: Header) -> Affine:
         if scales.floats.numel() and scales.floats.dtype != type.floats:
             raise ValueError(f"the floats of {type.name} must be {type.floats}")
         affine = scale_bytes.check(scale_bytes.decode(type, codes, scales, scheme.group_size))
+        if "g_idx" in tensors:
+            rest = affine.scales, None, tensors["g_idx"], scheme.bits, scheme.group_size
+            affine = replace(affine, g_idx=Affine.checked(codes, *rest).g_idx)
     else:
         grids = tensors["scales"], tensors.get("zeros"), tensors.get("g_idx")
         affine = Affine.checked(codes, *grids, scheme.bits, scheme.group_size)
@@ -188,8 +191,8 @@ class SavedModule:
         header = Header(n, k, scheme, fields.choice("act_order", (True, False)))
         try:
             check_grid(scheme.bits, scheme.group_size, TYPES[scheme.type] if scheme.type else None)
-            if (scheme.is_wide and header.act_order) or (scheme.type and not scheme.symmetric):
-                raise ValueError("its type or rotation cannot go with act-order or zero points")
+            if (scheme.rotation and header.act_order) or (scheme.type and not scheme.symmetric):
+                raise ValueError("a rotation cannot go with act-order, nor a type with zero points")
         except ValueError as error:
             raise fields.error(str(error)) from None
         _StoredWeight(self.files, name).expect_all(header, Native.tensors(header), *batch)

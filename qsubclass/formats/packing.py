@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import torch
 
 from qsubclass.affine import consecutive_groups
-from qsubclass.formats.base import Header, Matrix
+from qsubclass.diagnostics import warn_once
+from qsubclass.formats.base import Header, Matrix, describe_scheme
 from qsubclass.layouts import Layout, Scheme
+from qsubclass.layouts.base import LAYOUTS, Activations
 from qsubclass.tensor import AffineQuantizedTensor
 
 
@@ -34,12 +36,26 @@ class Placement(NamedTuple):
     layout: Layout | None = None
     lookup: bool = False
     """Whether an embedding uses it. Such a table takes `layout` only if that can hold it."""
+    activations: Activations = None
+    """For a weight that was stored with none"""
+    exact_inputs: bool = False
+    """Whether to leave out the activations that it was stored with"""
+
+    def inputs(self, matrix: Matrix) -> Matrix:
+        if matrix.activations and not self.exact_inputs:
+            return matrix
+        scheme = Scheme.of(matrix.affine, self.activations)
+        held = any(layout().objection(scheme) is None for layout in LAYOUTS.values())
+        if not held:
+            warn_once(f"no kernel rounds the inputs of {describe_scheme(scheme)}: they stay exact.")
+        return Matrix(matrix.affine, self.activations if held else None)
 
 
 def build(
     matrices: Sequence[Matrix], stacked: bool, transposed: bool, place: Placement
 ) -> AffineQuantizedTensor:
     """Pack one matrix, or a stack of experts."""
+    matrices = [place.inputs(matrix) for matrix in matrices]
     affines = [matrix.affine for matrix in matrices]
     first, activations, grid = matrices[0]
     if any(matrix.activations != activations for matrix in matrices):

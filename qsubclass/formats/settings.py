@@ -72,6 +72,8 @@ class Settings:
         """`quant_method`. Old GPTQ and AWQ files have none, and differ only in their other keys."""
         if self.get("quant_method") is not None:
             return _word(self.get("quant_method"))
+        if self.get("quant_algo") or self.section("quantization").get("quant_algo"):
+            return "modelopt"
         if "config_groups" in self.values:
             return "compressed-tensors"
         if self.get("load_in_4bit") or self.get("load_in_8bit"):

@@ -10,7 +10,7 @@ import torch
 
 from qsubclass import runtimes
 from qsubclass.checkpoints import Sink, conversions, open_sink, open_source, sink_class
-from qsubclass.checkpoints.streaming import Stream
+from qsubclass.checkpoints.streaming import open_stream
 from qsubclass.diagnostics import format_size, parse_size, usable_device
 from qsubclass.formats import DEFAULT
 from qsubclass.formats.native import Native
@@ -26,6 +26,9 @@ from qsubclass.pipeline.report import Report, describe_widths, float_heads
 from qsubclass.pipeline.run import Options, run
 from qsubclass.storage.reading import PathLike
 from qsubclass.tensor import AffineQuantizedTensor
+from qsubclass.tensor.modules import dequantize_
+
+_MOST_TO_LOAD = 1 << 31
 
 
 @dataclass(eq=False)
@@ -33,7 +36,7 @@ class Job:
     """Quantizes a float checkpoint, and saves it with its tokenizer: `qsubclass quantize`.
 
     Making one checks everything, and reads no weight. It computes in float32, since most CPUs are
-    slow in 16 bits, streams a model that would not fit so, and saves in the model's own dtype.
+    slow in 16 bits, streams a model that is large so, and saves in the model's own dtype.
     """
 
     model: PathLike
@@ -60,10 +63,7 @@ class Job:
     def __post_init__(self) -> None:
         self._source = source = open_source(self.model)
         config = source.config()
-        if source.format:
-            raise ValueError(
-                f"{self.model} is already quantized; `qsubclass convert` changes formats"
-            )
+        source.check_quantizable()
         self._rules = dict(self.config) if isinstance(self.config, Mapping) else {"*": self.config}
         self._budget = budget = next((c for c in self._rules.values() if type(c) is Budget), None)
         named, self._size = (budget.target, budget.size) if budget else (None, None)
@@ -87,7 +87,12 @@ class Job:
         self._dtype, self._blank = source.skeleton().dtype, source.skeleton(torch.float32)
         self._float32_bytes = sum(weight.nbytes for weight in self._blank.parameters())
         self._streamed = self._limit is not None and self._float32_bytes > self._limit / 2
-        self._tokenizer = source.tokenizer() if sink.needs_tokenizer else None
+        # Reading a weight again costs little beside using it. But writing text needs them all.
+        is_large = self._float32_bytes > _MOST_TO_LOAD and self._device.type == "cpu"
+        self._streamed |= is_large and self._batches is not None
+        self._tokenizer = (
+            source.tokenizer() if sink.needs_tokenizer or source.holds_tokenizer else None
+        )
         self._plan, self._sink = self._planned(self._size)
         self.format = self._format = self._sink.format.name
         if self._size:
@@ -131,11 +136,15 @@ class Job:
             windows = [b["input_ids"] if isinstance(b, dict) else b for b in self._batches or ()]
             tokens = sum(map(torch.numel, windows)) or MOST_TOKENS
         if self._streamed:
-            Stream(self._blank, self._source.files).attach(self._plan)
+            open_stream(self._blank, self._source).attach(self._plan)
         needs = estimate(self._blank, self._plan.tasks, tokens, self._device.type != "cuda")
         if self._limit is not None and not self._fits_gpu():
             needs.room_for_lanes(self._limit, self.work_dir)
         return needs
+
+    def _warn_of_unused(self) -> None:
+        if not self._source.format:  # otherwise loading does
+            conversions.warn_of_unused(self._blank, self._source.files, self._source.files.entries)
 
     def _fits_gpu(self) -> bool:
         on_gpu = self._device.type == "cuda" and not self._streamed
@@ -149,7 +158,7 @@ class Job:
     def forecast(self) -> Forecast:
         """The dry run."""
         files, found, needs = self._source.files, list(self._sink.objections), self._needs
-        conversions.warn_of_unused(self._blank, files, files.entries)
+        self._warn_of_unused()
         format = self._sink.format.name
         if self._budget and not self._budget.target:
             found += runtimes.to_any_widths(format)
@@ -175,10 +184,11 @@ class Job:
         options = Options(self._device, self._batches, None, self._limit, self.work_dir)
         if self._streamed:
             model = source.skeleton(torch.float32).eval()
-            report = run(model, rules, None, options, stream=Stream(model, source.files))
+            report = run(model, rules, None, options, stream=open_stream(model, source))
         else:
-            conversions.warn_of_unused(self._blank, source.files, source.files.entries)
+            self._warn_of_unused()
             model = source.load(torch.float32, self._device if self._fits_gpu() else "cpu")
+            dequantize_(model)
             report = run(model, rules, None, options, sampler_for(model, self._limit))
         for weight in model.parameters():  # each that loses nothing by it
             narrow = weight.detach().to(self._dtype)
@@ -218,7 +228,7 @@ def convert(
             if sink.needs_tokenizer:
                 raise
             warnings.warn(f"no tokenizer is saved: {error}", stacklevel=1)
-    loaded = source.load()
+    loaded = source.load(as_stored=True)
     source.warn_of_unused(loaded)
     with output.replacing() as scratch:
         open_sink(format, loaded, tokenizer).save(scratch)

@@ -6,7 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qsubclass.kernels import cpu
+from qsubclass.kernels.schemas import define
+
 _MIN_ONEDNN_WORK = 1 << 22
+
+define("gemm", "(Tensor(a!) total, Tensor a, Tensor b, float alpha, bool overwrite) -> ()")
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -19,6 +24,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return F.linear(x, weight, bias)
     rows, weight = x.detach().reshape(-1, x.shape[-1]), weight.detach()
     bias = None if bias is None else bias.detach()
+    if _has_own_kernel(x.dtype):
+        whole = rows.new_empty((len(rows), len(weight)), dtype=torch.float32)
+        torch.ops.qsubclass.gemm(whole, rows.float(), weight.float().T, 1.0, True)
+        whole = whole if bias is None else whole.add_(bias)
+        return whole.to(x.dtype).view(*x.shape[:-1], -1).detach()
     bulk = _bulk(len(rows), x.dtype)
     products = [_by_onednn(rows[:bulk], weight, bias)] if bulk else []
     if bulk < len(rows):
@@ -33,12 +43,21 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     return linear(a, b.T)
 
 
-def add_product_(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """total [M, N] += a [M, K] times b [K, N], all of one dtype."""
-    bulk = _bulk(len(b), a.dtype) if _is_ours(a, b.T) else 0
-    if bulk:
-        total.add_(_by_onednn(a[:, :bulk], b[:bulk].T, None))
-    return total.addmm_(a[:, bulk:], b[bulk:]) if bulk < len(b) else total
+def add_product_(total: Tensor, a: Tensor, b: Tensor, alpha: float = 1.0) -> Tensor:
+    """total [M, N] += alpha times a [M, K] times b [K, N], all of one dtype."""
+    ours = _is_ours(a, b.T)
+    if ours and total.dtype == torch.float32 and total.stride(1) == 1 and _has_own_kernel(a.dtype):
+        torch.ops.qsubclass.gemm(total, a, b, alpha, False)
+        return total
+    if bulk := _bulk(len(b), a.dtype) if ours else 0:
+        total.add_(_by_onednn(a[:, :bulk], b[:bulk].T, None), alpha=alpha)
+    return total.addmm_(a[:, bulk:], b[bulk:], alpha=alpha) if bulk < len(b) else total
+
+
+def _has_own_kernel(dtype: torch.dtype) -> bool:
+    """Whether ours is the fastest product. On AMD's AVX2 processors, it beats MKL and oneDNN."""
+    dtype = fastest_cpu_dtype(dtype)
+    return dtype == torch.float32 and not _mkl_is_fast(dtype) and cpu.loaded_path() == "avx2"
 
 
 def _is_ours(x: Tensor, weight: Tensor) -> bool:

@@ -26,15 +26,17 @@ LINEAR_SCHEMA = (
 
 def define_linear(layout: str, reference: Callable[..., Tensor]) -> OpOverload:
     """Define a layout's op. `reference` is the same product in plain PyTorch, for any device."""
-    op = define(f"{layout}_linear", LINEAR_SCHEMA)
-    dispatch_lazily(op, layout, reference)
+    name = f"{layout}_linear"
+    op = define(name, LINEAR_SCHEMA)
+    dispatch_lazily(op, name, layout, reference)
     torch.library.register_fake(op, _fake_linear, lib=library)
     return op
 
 
-def dispatch_lazily(op: OpOverload, layout: str, reference: Callable[..., Tensor]) -> None:
+def dispatch_lazily(
+    op: OpOverload, name: str, layout: str, reference: Callable[..., Tensor]
+) -> None:
     """Have the op's first call on a device find that device's kernel."""
-    name = op.name().removeprefix("qsubclass::")
 
     def fallback(x: Tensor, *args: Any) -> Tensor:
         check_devices(x, *args)

@@ -36,7 +36,7 @@ wide_grouped_linear = define(
 
 def implement(linear: Callable[..., Tensor], embedding: Callable[..., Tensor]) -> None:
     """Give the product and the lookup their plain PyTorch forms, which serve on any device."""
-    dispatch_lazily(wide_linear, "blocked", linear)
+    dispatch_lazily(wide_linear, "wide_linear", "blocked", linear)
 
     def first_lookup(indices: Tensor, *args: Any) -> Tensor:
         check_devices(indices, *args)

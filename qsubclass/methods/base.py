@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any, ClassVar, NamedTuple
@@ -19,7 +20,7 @@ from qsubclass.methods.hessian import Statistics
 from qsubclass.number_types import TYPES, type_named
 from qsubclass.rotation import USUAL_BLOCK, Rotation, check_block, with_signs
 
-_JUDGED_ROWS = 256
+_JUDGED_ROWS = 128
 
 
 class Fit(NamedTuple):
@@ -36,6 +37,12 @@ class Solution(NamedTuple):
     are at the layer's output, as held-out tokens show them; and without, on the weight."""
     damping: float | None = None
     """None if no data was used"""
+
+    @staticmethod
+    def cat(pieces: Sequence["Solution"]) -> "Solution":
+        """Those of blocks of rows, as one."""
+        squares: Any = tuple(map(sum, zip(*(piece.squares for piece in pieces), strict=True)))
+        return Solution(Affine.cat([piece.affine for piece in pieces]), squares, pieces[0].damping)
 
     @property
     def error(self) -> float:
@@ -173,16 +180,32 @@ class Config(Request, ABC):
             weight = rotation.apply(weight) if rotation else weight
             if statistics:
                 statistics.turn_(rotation)
-            if self.spans_rows:
-                rounded = self._round_as_is(weight).map(lambda tensor: tensor[rows])
-            else:
-                rounded = self._round_as_is(weight[rows])
-            solved, target, factor = self.fit(weight, rows, statistics, rounded)
-            if solved is not rounded:
-                solved = _better_rows(solved, rounded, target, statistics, factor)
-            squares = _squares(solved, rounded, target, statistics, factor)
-            damping = factor.damping if factor else 0.0 if statistics else None
-            return Solution(replace(solved, rotation=rotation), squares, damping)
+            whole = self._round_as_is(weight) if self.spans_rows else None
+            first, end, _ = rows.indices(len(weight))
+            height = rows_at_once(weight.shape[1]) * (1 if weight.is_cpu else 8)
+            pieces = [
+                self._solve_rows(weight, slice(start, min(start + height, end)), statistics, whole)
+                for start in range(first, end, height)
+            ]
+            solution = Solution.cat(pieces)
+            return solution._replace(affine=replace(solution.affine, rotation=rotation))
+
+    def _solve_rows(
+        self, weight: Tensor, rows: slice, statistics: Statistics | None, whole: Affine | None
+    ) -> Solution:
+        rounded = (
+            whole.map(lambda tensor: tensor[rows]) if whole else self._round_as_is(weight[rows])
+        )
+        solved, target, factor = self.fit(weight, rows, statistics, rounded)
+        if solved is not rounded:
+            solved = _better_rows(solved, rounded, target, statistics, factor)
+        damping = factor.damping if factor else 0.0 if statistics else None
+        return Solution(solved, _squares(solved, rounded, target, statistics, factor), damping)
+
+
+def rows_at_once(k: int) -> int:
+    """A CPU solves a block of rows at a time, since each takes some ten working copies."""
+    return max(1024, (1 << 22) // k)
 
 
 def grid_of(type: str) -> dict[str, Any]:

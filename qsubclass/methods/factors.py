@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from qsubclass.affine import to_groups
-from qsubclass.kernels.dense import matmul
+from qsubclass.kernels.dense import add_product_, matmul
 
 SKETCH_ROWS = 256
-_PROBES = 64
+_PROBES, _BAND = 64, 256
 _MIN_PIVOT = 1e-6
 _MAX_DAMPING = 16.0
 _OUTLIER = 100  # times the median of diag(H)
@@ -26,6 +26,8 @@ class Ridges(NamedTuple):
     """The best damping for GPTQ, and larger ones in case H does not factor with that"""
     unseen: float
     """What a unit of squared error in every column would cost on as many tokens that H lacks"""
+    optimism: float
+    """How many times larger GPTQ's error is on other tokens than on those in H"""
     for_repair: float
     share: float
     """How much of the regression's answer to take"""
@@ -45,9 +47,8 @@ class Factor:
     """What was added to H's diagonal"""
     damping: float
     unseen: float
-    """As in `Ridges`"""
     optimism: float
-    """How many times larger GPTQ's error is on other tokens than on those in H"""
+    """These two as in `Ridges`"""
 
     @functools.cached_property
     def sketch(self) -> Tensor:
@@ -74,13 +75,13 @@ def factorize(hessian: Tensor, ridges: Ridges, width: int) -> Factor:
             break
     else:
         raise OverflowError("its inputs are too large for a float32 Hessian")
-    seen = _cost(lower, backwards, _probes(backwards.diagonal(), ridges.level))
     del backwards
     roots = lower.diagonal().clone()
     feedback = lower.div_(roots).T.flip(0, 1).contiguous()
-    optimism = max(1.0, ridges.unseen / seen) if seen > 0 else 1.0
     ridge = damping * ridges.level
-    return Factor(order, feedback, roots.square().flip(0), ridge, damping, ridges.unseen, optimism)
+    return Factor(
+        order, feedback, roots.square().flip(0), ridge, damping, ridges.unseen, ridges.optimism
+    )
 
 
 def choose_ridges(parts: Tensor, sketches: Tensor | None, tokens: int, damping: float) -> Ridges:
@@ -98,31 +99,32 @@ def choose_ridges(parts: Tensor, sketches: Tensor | None, tokens: int, damping: 
     if k >= _WIDE:  # with so few tokens, less never wins
         ladder = [step for step in ladder if step >= 0.1 * k / tokens] or ladder[-1:]
     if not 0 < share < 1:
-        return Ridges(level, ladder, 0.0, 0.0, 0.0)
+        return Ridges(level, ladder, 0.0, 1.0, 0.0, 0.0)
 
     backwards = diagonal.argsort(descending=True, stable=True).flip(0)
     fitted, held = (_reordered(part, backwards) for part in parts)
     probes, enough = _probes(diagonal[backwards], level), 0.03 if k >= _WIDE else 0.005
-    best, least, rising = 0, float("inf"), True
+    best, least, seen, rising = 0, float("inf"), 0.0, True
     repair, most, repairing = (0.0, 0.0), 0.0, sketches is not None
     for index, step in enumerate(ladder):
         if not (rising or repairing):
             break
+        lower = None  # before the next takes as much memory
         if (lower := cholesky(fitted, step * level)) is None:
             continue
         if rising:
             cost = _cost(lower, held, probes)
             rising = cost < (1 - enough) * least or (k < _WIDE and cost <= least)
             if cost < 0.995 * least:
-                best, least = index, cost
+                best, least, seen = index, cost, _cost(lower, fitted, probes) / share
         if repairing and sketches is not None:
             taken, gain = _repair(lower, held, sketches[..., backwards])
             repairing = gain > (1 + 3 * enough) * most or (not most and index <= best + 2)
             if gain > most:
                 repair, most = (step * level, taken), gain
-    return Ridges(
-        level, ladder[best:], least / (1 - share) if least < float("inf") else 0.0, *repair
-    )
+    unseen = least / (1 - share) if least < float("inf") else 0.0
+    optimism = max(1.0, unseen / seen) ** share if seen > 0 else 1.0  # all the tokens overfit less
+    return Ridges(level, ladder[best:], unseen, optimism, *repair)
 
 
 def _probes(diagonal: Tensor, level: float) -> Tensor:
@@ -146,9 +148,18 @@ def _repair(lower: Tensor, held: Tensor, sketches: Tensor) -> tuple[float, float
 
 
 def solve(lower: Tensor, rows: Tensor) -> Tensor:
-    """rows · (L·Lᵀ)⁻¹. `cholesky_solve` would first copy L."""
-    halfway = torch.linalg.solve_triangular(lower, rows.T, upper=False)
-    return torch.linalg.solve_triangular(lower.T, halfway, upper=True).T
+    """rows · (L·Lᵀ)⁻¹."""
+    band, k = _BAND if lower.is_cpu else len(lower), len(lower)
+    result, spans = rows.clone(memory_format=torch.contiguous_format), range(0, k, band)
+    for start in spans:  # result · Lᵀ = rows
+        here, part = slice(start, start + band), result[:, start : start + band]
+        add_product_(part, result[:, :start], lower[here, :start].T, -1.0)
+        part.copy_(torch.linalg.solve_triangular(lower[here, here].T, part, upper=True, left=False))
+    for start in reversed(spans):
+        here, part = slice(start, start + band), result[:, start : start + band]
+        add_product_(part, result[:, here.stop :], lower[here.stop :, here], -1.0)
+        part.copy_(torch.linalg.solve_triangular(lower[here, here], part, upper=False, left=False))
+    return result
 
 
 @functools.lru_cache(maxsize=4)
@@ -159,12 +170,22 @@ def normal(rows: int, columns: int) -> Tensor:
 
 def cholesky(hessian: Tensor, ridge: float) -> Tensor | None:
     """The lower factor of hessian + ridge · I, unless that is too near singular for float32."""
-    lower = hessian.clone().T  # it is symmetric, and LAPACK then works in place
-    diagonal = lower.diagonal().add_(ridge).clone()
-    failed = torch.empty((), dtype=torch.int32, device=lower.device)
-    torch.linalg.cholesky_ex(lower, out=(lower, failed))
-    sound = not failed and (lower.diagonal().square() > _MIN_PIVOT * diagonal).all()
-    return lower if sound else None
+    upper, k = hessian.clone(), len(hessian)
+    diagonal = upper.diagonal().add_(ridge).clone()
+    # On a CPU, by bands of rows, so that most of the work is our own product.
+    band = _BAND if hessian.is_cpu else k
+    for start in range(0, k, band):
+        end = start + band
+        rows = upper[start:end, start:]
+        add_product_(rows, upper[:start, start:end].T, upper[:start, start:], -1.0)
+        corner, failed = torch.linalg.cholesky_ex(rows[:, :band].T)
+        if failed or not (corner.diagonal().square() > _MIN_PIVOT * diagonal[start:end]).all():
+            return None
+        rows[:, band:] = torch.linalg.solve_triangular(
+            corner.T, rows[:, band:].T, upper=True, left=False
+        ).T
+        rows[:, :band], upper[start:end, :start] = corner.T, 0
+    return upper.T
 
 
 def _reordered(matrix: Tensor, order: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ from qsubclass.methods.factors import (
 )
 from qsubclass.rotation import Rotation
 
-_MIN_BAND, _TILE = 192, 256
+_MIN_BAND, _TILE = 144, 256
 _HELD_OUT_RUN = 512  # neighbouring tokens are alike, so they are held out together
 _SKETCH = 32
 
@@ -44,6 +44,7 @@ class Statistics:
         self._ridges: dict[float, Ridges] = {}
         self._factor: tuple[tuple[float, int], Factor] | None = None
         self._regressions: dict[float, Tensor | None] = {}
+        self._corrections: dict[float, Tensor] = {}
 
     def add(self, inputs: Tensor, reference: Tensor | None = None) -> None:
         """H += X̃ᵀX̃ and D += (X - X̃)ᵀX̃, for `inputs` X̃ and `reference` X."""
@@ -51,7 +52,7 @@ class Statistics:
         self._forget()
         held = _held_out(self.tokens, len(inputs))
         self.tokens += len(inputs)
-        band = max(_MIN_BAND, -(-inputs.shape[1] // 6))
+        band = max(_MIN_BAND, inputs.shape[1] // 16)
         for part, chosen in zip(self._parts, (~held, held), strict=True):
             rows = _rows(inputs, chosen)
             for start in range(0, rows.shape[1] if len(rows) else 0, band):
@@ -155,15 +156,23 @@ class Statistics:
         ridges = self.ridges(damping)
         if not ridges.share:
             return None
+        if damping not in self._regressions:
+            self._regressions[damping] = cholesky(self.hessian, ridges.for_repair)
+        if (lower := self._regressions[damping]) is None:
+            return None
+        if (
+            self._output_drift is None
+            and self._input_drift is not None
+            and len(weight) > len(lower)
+        ):
+            if damping not in self._corrections:  # which tall weights, and their siblings, repay
+                self._corrections[damping] = solve(lower, self._input_drift).mul_(ridges.share)
+            return matmul(weight[rows], self._corrections[damping])
         drift = None if self._output_drift is None else self._output_drift[rows]
         if self._input_drift is not None:
             inherited = matmul(weight[rows], self._input_drift)
             drift = inherited if drift is None else inherited.add_(drift)
-        if damping not in self._regressions:
-            self._regressions[damping] = cholesky(self.hessian, ridges.for_repair)
-        if drift is None or (lower := self._regressions[damping]) is None:
-            return None
-        return solve(lower, drift).mul_(ridges.share)
+        return None if drift is None else solve(lower, drift).mul_(ridges.share)
 
     def factor(self, damping: float, width: int = 1) -> Factor:
         """Factor H + d · mean(diag H) · I, where d is `damping` or as much more as helps.

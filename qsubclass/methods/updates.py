@@ -10,7 +10,15 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from qsubclass.affine import BITS, Affine, narrow_scales, round_scales, round_to_nearest, to_groups
+from qsubclass.affine import (
+    BITS,
+    Affine,
+    consecutive_groups,
+    narrow_scales,
+    round_scales,
+    round_to_nearest,
+    to_groups,
+)
 
 
 def requantize(old: Affine, weight: Tensor, bits: int, noise: Tensor | None = None) -> Affine:
@@ -25,12 +33,14 @@ def requantize(old: Affine, weight: Tensor, bits: int, noise: Tensor | None = No
         return replace(
             requantize(plain, plain.dequantize() + change, bits, noise), rotation=rotation
         )
-    if old.type is not None:
-        return requantize(_as_integers(old), weight, bits, noise)
     if old.g_idx is not None:
         order = old.g_idx.argsort(stable=True)
-        by_group = requantize(replace(old, g_idx=None), weight[:, order], bits, noise)
-        return replace(by_group, codes=by_group.codes[:, order.argsort()], g_idx=old.g_idx)
+        by_group = replace(old, codes=old.codes[:, order], g_idx=None)
+        new, back = requantize(by_group, weight[:, order], bits, noise), order.argsort()
+        g_idx = consecutive_groups(len(order), new.group_size, order.device)[back]
+        return replace(new, codes=new.codes[:, back], g_idx=g_idx)
+    if old.type is not None:
+        return requantize(_as_integers(old), weight, bits, noise)
 
     signed = bool((old.scales < 0).any())
     new = round_to_nearest(

@@ -11,6 +11,7 @@ from torch import nn
 
 from qsubclass.affine import group_width
 from qsubclass.diagnostics import format_size
+from qsubclass.formats import DEFAULT
 from qsubclass.formats.sizes import weight_bytes
 from qsubclass.methods.base import Config
 from qsubclass.methods.costs import Choice, cost_at_4_bits, relative_cost, share_out
@@ -22,6 +23,7 @@ from qsubclass.runtimes import Grid, Saved, Target
 from qsubclass.runtimes.base import SERVED_GROUPS
 from qsubclass.tensor import AffineQuantizedTensor
 
+_VERSION_1_GGUF = Grid(2, 256), Grid(3, 256), Grid(4, 32), Grid(6, 256), Grid(8, 32)
 _replaced = functools.lru_cache(256)(replace)  # checking a config takes longer than choosing it
 
 
@@ -71,7 +73,9 @@ class Options:
 
     def __init__(self, plan: Plan) -> None:
         (self.budget,), self.plan = plan.budgets, plan
-        self.target = Target(self.budget.target, self.budget.format, self.budget)
+        as_before = plan.chooses_as_version_1 and not self.budget.target
+        format = self.budget.format or (DEFAULT if as_before else None)
+        self.target = Target(self.budget.target, format, self.budget)
         self.grids = {task: self._grids(task) for task in plan.tasks if task.automatic}
 
     def like(self, task: Task) -> Config:
@@ -80,9 +84,14 @@ class Options:
         on_cuda = task.weight.device.type == "cuda"
         rotate = target.is_ours and not on_cuda if budget.rotate is None else budget.rotate
         signed = budget.like.signed_scales and target.signed_scales
-        return _replaced(budget.like, signed_scales=signed, rotate=rotate)
+        like = _replaced(budget.like, signed_scales=signed, rotate=rotate)
+        if rotate and not target.is_ours and not target.grids(replace(task, config=like).layer):
+            return _replaced(like, rotate=False)
+        return like
 
     def _grids(self, task: Task) -> list[Grid]:
+        if self.plan.chooses_as_version_1 and self.target.format.name == "gguf":
+            return [grid for grid in _VERSION_1_GGUF if task.shape[1] % grid.group_size == 0]
         grids = self.target.grids(replace(task, config=self.like(task)).layer)
         if task.weight.device.type == "cuda":
             return [grid for grid in grids if not grid.type and grid.group_size in SERVED_GROUPS]
@@ -94,6 +103,8 @@ class Options:
     def choose(self, model: nn.Module, costs: Mapping[str, list[float]]) -> Plan:
         def cost(task: Task, grid: Grid) -> float:
             index = self.group_sizes(task).index(grid.group_size)
+            if self.plan.chooses_as_version_1:
+                return costs[task.weight.name][index] * 4.0 ** (4 - grid.bits)
             return costs[task.weight.name][index] * relative_cost(self._config(task, grid))
 
         if not self.grids:
@@ -119,7 +130,9 @@ class Options:
             units.setdefault(name, []).append(task)
 
         def sizes(tasks: list[Task]) -> dict[Grid, int]:
-            grids = sorted(set.intersection(*(set(self.grids[task]) for task in tasks)), key=str)
+            grids = sorted(
+                set.intersection(*(set(self.grids[task]) for task in tasks)), key=Grid.rank
+            )
             return {
                 g: sum(self._bytes(task, self._config(task, g)) for task in tasks) for g in grids
             }

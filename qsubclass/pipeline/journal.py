@@ -25,7 +25,8 @@ from qsubclass.rotation import Rotation
 from qsubclass.storage import writing
 from qsubclass.storage.reading import PathLike, TensorFiles, read_json
 
-_VERSION = 1
+_VERSION = 2
+"""Since version 1, `gptq_auto` has more to choose from, and a matrix may have more tensors"""
 _KEY = "qsubclass.solved"
 _TENSORS = ("codes", "scales", "zeros", "offsets", "outer", "signs")
 _ROUNDING = "bits group_size symmetric signed_scales per_tensor layout activations symmetric_inputs"
@@ -68,8 +69,11 @@ class ResumingSolver:
         manifest = self._folder / "run.json"
         writing.remove_leftovers(self._folder)
         expected = {"version": _VERSION, "number of ranks": ranks.count, **identity}
+        self.version = _VERSION
         if manifest.exists():
             found = read_json(manifest)
+            if found.get("version") == 1:
+                self.version = expected["version"] = 1
             if changed := [key for key in expected if found.get(key) != expected[key]]:
                 raise ValueError(
                     f"work_dir {folder} holds a run with a different {' and '.join(changed)}: "

@@ -1,7 +1,7 @@
 """The measure step: which tokens matter to each task, and what its errors will cost."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any, TypedDict, cast
@@ -113,12 +113,13 @@ def _measure(
     if not auto:
         return result
 
-    observer = _Costs(auto, Options(plan), gradients, tokens, device)
     linear = [task.weight for task in plan.tasks if not task.is_table]
-    calibration = Pass(
-        model, batches, linear, observer, heads=plan.heads, device=device, budget=budget
-    )
-    calibration.run()
+    with progress("Measuring costs", sum(w.parts for w in linear), "matrix", ranks.rank > 0) as bar:
+        observer = _Costs(auto, Options(plan), gradients, tokens, device, bar.update)
+        calibration = Pass(
+            model, batches, linear, observer, heads=plan.heads, device=device, budget=budget
+        )
+        calibration.run()
     unused = {
         w.name: op
         for w, op in calibration.tracker.other_uses.items()
@@ -141,6 +142,7 @@ class _Costs:
     gradients: Gradients | None
     token_weights: dict[Weight, dict[int, float]]
     device: torch.device | None
+    advance: Callable[[], object]
     costs: dict[str, list[float]] = field(default_factory=dict)
     """By name, in the order of `group_sizes`"""
     _open: dict[MatrixId, list[Statistics]] = field(default_factory=dict)
@@ -178,6 +180,7 @@ class _Costs:
             self._pulls.setdefault(matrix, []).append(pull)
 
     def settle(self, matrix: MatrixId) -> None:
+        self.advance()
         pieces, task = self._open.pop(matrix, []), self.tasks.get(matrix[0])
         pulls = self._pulls.pop(matrix, [])
         if task is None or not any(statistics.is_lit for statistics in pieces):

@@ -16,6 +16,7 @@ from qsubclass.diagnostics import format_size
 from qsubclass.formats.base import Header
 from qsubclass.formats.native import Native
 from qsubclass.formats.sizes import matrix_bytes
+from qsubclass.methods.base import rows_at_once
 from qsubclass.pipeline.plan import Plan, Task, unstreamed
 from qsubclass.storage.reading import PathLike
 
@@ -84,7 +85,9 @@ def estimate(model: nn.Module, tasks: list[Task], tokens: int, solves_on_cpu: bo
         n, k = weight.matrix(0).shape
         solved = Header(n, k, config.scheme._replace(symmetric=False, activations=None, type=None))
         packed += weight.parts * matrix_bytes(solved, Native)
-        working = 4 * (9 * k * k + 10 * n * k if config.wants_statistics else 4 * n * k)
+        working = 4 * (
+            3 * n * k + 10 * min(n, rows_at_once(k)) * k + 7 * k * k * config.wants_statistics
+        )
         solver = max(solver, working * solves_on_cpu + weight.tensor.nbytes)
         # At its widest, a block holds a few streams and two activations of its inner width.
         # The forwards end at a head, and a table's rows are no activations.

@@ -127,6 +127,8 @@ class Plan:
     """That of the automatic tasks, if there are any"""
     one_grid: bool = False
     """Whether the budget's target needs them all to get the same"""
+    chooses_as_version_1: bool = False
+    """For a work folder of that version, whose costs and matrices are for plain integers"""
 
     def without(self, reasons: Mapping[Task, str], *, unfit: bool = True) -> "Plan":
         """These tasks' weights stay float. Raises if nothing is left."""

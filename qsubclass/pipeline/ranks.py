@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from qsubclass.affine import Affine
 from qsubclass.methods.base import Solution
 from qsubclass.pipeline.plan import Task
 from qsubclass.pipeline.solver import Inputs, Solved, Solver
@@ -102,9 +101,7 @@ class SharedSolver(Solver):
             rows = slice(0, n if self._ranks.rank == 0 else 0)
         mine = self._solve_rows(task, part, inputs, rows) if rows.stop > rows.start else None
         shares = [share for share in self._ranks.gather(mine) if share is not None]
-        squares: Any = tuple(map(sum, zip(*(share.squares for share in shares), strict=True)))
-        whole = Solution(Affine.cat([share.affine for share in shares]), squares, shares[0].damping)
-        return Solved(whole, inputs.tokens, inputs.extremes)
+        return Solved(Solution.cat(shares), inputs.tokens, inputs.extremes)
 
     def _sum(self, inputs: Inputs, n: int) -> None:
         statistics = inputs.statistics

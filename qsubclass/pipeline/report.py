@@ -104,7 +104,11 @@ class Report:
         """Everything, with a format version."""
         totals = {"bytes": self.bytes, "float_share": self.float_share, "widths": self.widths}
         layers = [
-            {key: None if value != value else value for key, value in asdict(layer).items()}
+            {
+                key: None if value != value else value
+                for key, value in asdict(layer).items()
+                if value is not None or key not in ("type", "rotation")
+            }
             for layer in self.layers
         ]
         return json.dumps(

@@ -1,16 +1,16 @@
 """One run: plan, measure and allocate, solve, pack, and only then change the model."""
 
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol
 
 import torch
 from torch import nn
 
-from qsubclass.diagnostics import parse_size, usable_device
+from qsubclass.diagnostics import announce, parse_size, usable_device
 from qsubclass.formats.sizes import model_bytes
-from qsubclass.pipeline import journal, memory
+from qsubclass.pipeline import duration, journal, memory
 from qsubclass.pipeline.allocate import allocate, check_budget
 from qsubclass.pipeline.data import Sampler, read_data
 from qsubclass.pipeline.install import check_installable, install
@@ -66,6 +66,9 @@ def run(
         warn_of_surprises(plan)
         data = read_data(model, plan, options.calibration, options.tokenizer, sampler, ranks)
         budget = memory.check(model, plan, data.batches, device, options.memory, options.work_dir)
+        where, tokens = device or next(model.parameters()).device, memory.count_tokens(data.batches)
+        if ranks.count == 1 and data.batches and (length := duration.forecast(plan, tokens, where)):
+            announce(f"Quantizing {len(plan.tasks)} weights should take {length} here.")
         if stream:  # only now, since the run is known to fit
             stream.load_the_rest()
             plan = _planned(model, config, filter_fn, stream)
@@ -73,6 +76,8 @@ def run(
             check_loaded(model, plan)
         solver = SharedSolver(device, ranks) if ranks.count > 1 else Solver(device)
         resumed = journal.resuming(solver, model, plan, data.batches, options.work_dir, ranks)
+        if isinstance(resumed, journal.ResumingSolver) and resumed.version == 1:
+            plan = replace(plan, chooses_as_version_1=True)
 
         if any(task.wants_gradients for task in plan.tasks):
             step = partial(measure, model, plan, data.batches, device, budget, ranks)

@@ -111,7 +111,7 @@ class Target:
         if any(layer.kind in one.float_kinds for one in self.runtimes):
             return []
         tried = set.intersection(*(set(one.grids(layer, format)) for one in self.runtimes))
-        return sorted(filter(is_taken, tried.union(map(Grid.of, self.types))), key=str)
+        return sorted(filter(is_taken, tried.union(map(Grid.of, self.types))), key=Grid.rank)
 
     def joined_name(self, name: str) -> str:
         """Equal for the weights that must get one grid."""

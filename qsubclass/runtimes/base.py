@@ -18,6 +18,9 @@ class Grid(NamedTuple):
     group_size: int
     type: str | None = None
 
+    def rank(self) -> tuple[int, int, str]:
+        return self.bits, self.group_size, self.type or ""
+
     @classmethod
     def of(cls, type: str) -> "Grid":
         return cls(TYPES[type].bits, TYPES[type].group_size, type)

@@ -1,12 +1,12 @@
 """This library's own kernels, which take every scheme."""
 
+from typing import Any
+
 from qsubclass.affine import BITS
 from qsubclass.formats.base import Layer
 from qsubclass.formats.native import Native
 from qsubclass.number_types import TYPES
 from qsubclass.runtimes.base import Grid, Runtime
-
-_BELL_GROUPS = (32, 64, 128)
 
 
 class PyTorch(Runtime):
@@ -19,12 +19,14 @@ class PyTorch(Runtime):
     def grids(self, layer: Layer, format: str) -> list[Grid]:
         """A short last group serves only where no group size divides the row."""
         k, rounded = layer.header.k, layer.header.scheme.activations
-        sizes = (32, 64) if rounded else self.group_sizes  # the inputs share those groups
+        sizes: Any = (32, 64) if rounded else self.group_sizes  # the inputs share those groups
         fitting = [size for size in sizes if k % size == 0 or (k % 32 and size < k)]
         plain = [Grid(bits, size) for bits in self.bits for size in fitting or [32]]
         if format != Native.name or not layer.header.scheme.symmetric:
             return plain
-        # Rotated weights are all bell-shaped. With one kind, a model's blocks share compiled code.
-        if layer.header.scheme.rotation:
-            return [Grid(bits, size, f"bell{bits}") for bits in BITS for size in _BELL_GROUPS]
-        return plain + [Grid(bits, size, f"bell{bits}") for bits in BITS for size in (32, 64)]
+        rotated = layer.header.scheme.rotation
+        sizes = (32, 64, 128) if rotated or not rounded else (32, 64)
+        bells = [Grid(bits, size, f"bell{bits}") for bits in BITS for size in sizes]
+        # Rotated weights are all bell-shaped, and with one kind a model's blocks share compiled
+        # code. But in a short row, the outer float costs more than the levels gain.
+        return bells if rotated and k >= 256 else bells + plain

@@ -17,7 +17,8 @@ from torch import nn
 
 from qsubclass.affine import Affine
 from qsubclass.formats.base import Layer
-from qsubclass.formats.config_groups import is_w8a8
+from qsubclass.formats.config_groups import FLOAT_INPUTS, is_w8a8
+from qsubclass.layouts import Scheme
 from qsubclass.models import info, upstream
 from qsubclass.runtimes.base import Objection, Runtime, Saved
 
@@ -43,6 +44,7 @@ class Transformers(Runtime):
     name = title = "transformers"
     formats = ("compressed-tensors",)
     float_kinds = ("embedding", "expert")
+    types = FLOAT_INPUTS
 
     def needs_one_grid(self, saved: Saved) -> bool:
         return any(_obstacles(saved.model, saved.layers))
@@ -99,6 +101,11 @@ def scale_dtype(
     return torch.float16
 
 
+def _keeps_weight(scheme: Scheme) -> bool:
+    """Whether the codes are stored under the name `weight`."""
+    return is_w8a8(scheme) or (scheme.bits == 8 and scheme.type is not None)
+
+
 def _is_plain(layer: Layer) -> bool:
     return layer.kind in ("linear", "head", "embedding")
 
@@ -122,7 +129,7 @@ def _obstacles(model: Any, layers: Sequence[Layer]) -> Iterator[tuple[str, str]]
             "whole model once first, or give it one weight-only scheme",
             plain[0].model_name,
         )
-    packed = [layer.model_name for layer in plain if not is_w8a8(layer.header.scheme)]
+    packed = [layer.model_name for layer in plain if not _keeps_weight(layer.header.scheme)]
     for name in _read_by_initializers(model, packed):
         yield f"transformers looks for a packed layer's `weight` as it loads: {_STAY_FLOAT}", name
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from qsubclass.formats.base import Layer
-from qsubclass.formats.config_groups import is_w8a8
-from qsubclass.formats.joined import joined_layers, joined_names
+from qsubclass.formats.config_groups import FLOAT_INPUTS, is_w8a8
+from qsubclass.formats.joined import fused_name, joined_layers, joined_names
 from qsubclass.runtimes.base import SERVED_GROUPS, Runtime, Saved
 
 _UNEVEN = (
@@ -17,6 +17,7 @@ class Vllm(Runtime):
     name, title = "vllm", "vLLM"
     formats = ("compressed-tensors", "gptq", "gptq_v2", "awq", "marlin")
     joins = True
+    types = FLOAT_INPUTS
 
     def to_layer(self, layer: Layer, format: str) -> Iterator[str]:
         if format == "marlin":
@@ -53,6 +54,16 @@ def _any_format(layer: Layer) -> Iterator[str]:
 
 def _compressed_tensors(layer: Layer) -> Iterator[str]:
     scheme = layer.header.scheme
+    if scheme.type:
+        if layer.kind == "embedding":
+            yield "vLLM reads only integer embeddings: leave this one float"
+        if (
+            scheme.type == "fp8_block"
+            and layer.header.n % 128
+            and fused_name(layer.name) != layer.name
+        ):
+            yield "vLLM fuses FP8 blocks only if the outputs are a multiple of 128: use 'fp8'"
+        return
     if layer.kind == "embedding" and not layer.tied and not scheme.symmetric:
         yield "vLLM reads only symmetric embeddings: use symmetric=True"
     if is_w8a8(scheme) and not scheme.symmetric:

@@ -11,20 +11,25 @@ from typing import Any
 import torch
 
 from qsubclass.layouts import LAYOUTS, Scheme, fastest_layout
+from qsubclass.layouts.base import SMALL_FLOATS
 from qsubclass.number_types import type_named
 from qsubclass.tensor.storage import Parts, Spec, repack
 from qsubclass.tensor.subclass import AffineQuantizedTensor
 
 VERSION = 2
-"""It adds the number type and the rotation. A weight with neither is still saved as version 1."""
+"""It adds number types, rotation and float activations. A weight with none is saved as 1."""
 _SPEC = ("pinned", "dtype", "n", "k", "transposed", "stacked")
 _SCHEME: dict[int, tuple[str, ...]] = {1: ("bits", "group_size", "symmetric", "activations")}
 _PARTS: dict[int, tuple[str, ...]] = {1: ("codes", "scales", "zeros", "order", "input_grid")}
 _SCHEME[2], _PARTS[2] = (*_SCHEME[1], "type", "rotation"), (*_PARTS[1], "signs")
 
 
+def _version_of(scheme: Scheme) -> int:
+    return VERSION if scheme.is_wide or scheme.activations in SMALL_FLOATS else 1
+
+
 def _reduce(tensor: AffineQuantizedTensor) -> tuple[Any, ...]:
-    spec, version = tensor.spec, VERSION if tensor.spec.scheme.is_wide else 1
+    spec, version = tensor.spec, _version_of(tensor.spec.scheme)
     state = {
         **{field: getattr(spec, field) for field in _SPEC},
         "layout": (spec.layout.name, asdict(spec.layout)),

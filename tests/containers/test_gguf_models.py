@@ -118,7 +118,7 @@ def test_every_type_runs_and_reads_back_exactly(tmp_path):
     assert relative_error(llama_cpp().logits(file, IDS), logits(model.float())) < 0.04
 
 
-@pytest.mark.parametrize("kind, packed", [("Q4_0", 9), ("Q6_K", 9), ("Q4_K_M", 3), ("IQ4_NL", 1)])
+@pytest.mark.parametrize("kind, packed", [("Q4_0", 9), ("Q6_K", 9), ("Q4_K_M", 9), ("IQ3_S", 1)])
 def test_llama_cpps_own_files_open(kind, packed, tmp_path, recwarn):
     source, whole, shards = tmp_path / "float.gguf", tmp_path / "whole.gguf", tmp_path / "shards"
     write_model(tiny(**WIDE, num_hidden_layers=1), source, usual_tokenizer())

@@ -277,7 +277,7 @@ def test_a_short_last_group_is_saved_with_a_warning(tmp_path, format, recwarn):
 def test_formats_are_checked_before_any_work():
     with pytest.raises(
         ValueError,
-        match=r"int8 activations. Formats that can hold this model: compressed-tensors\.",
+        match=r"int8 activations. Formats that can hold this model: compressed-tensors, qsubclass\.",
     ):
         check_format("gptq", {"lm_head": None, "*": int8_dynamic()}, llama())
     with torch.device("meta"):

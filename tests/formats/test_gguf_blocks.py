@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from qsubclass import gptq
 from qsubclass.affine import BITS, round_to_nearest
 from qsubclass.formats.base import Header, Layer
 from qsubclass.formats.gguf import blocks
@@ -36,15 +37,25 @@ def test_every_grid_is_exact_in_the_smallest_type(group_size, k, symmetric):
 
 
 @pytest.mark.parametrize("name", blocks.TYPES)
-def test_any_bytes_decode_as_the_package_does_or_not_at_all(name):
+def test_any_bytes_decode_as_the_package_does(name):
     kind = blocks.TYPES[name]
     fields = {key: torch.randint(256, (5, 3, size)).byte() for key, size in kind.fields.items()}
-    for key in fields.keys() & {"d", "dmin"}:
+    for key in fields.keys() & {"d", "dmin", "m"}:
         fields[key] = torch.randn(5, 3, 1).half().view(torch.uint8)
+    if name == "MXFP4":
+        fields["factors"] %= 250
     rows = torch.cat(list(fields.values()), -1).flatten(1)
     affine = blocks.decode(rows, kind)
-    assert (affine is None) == kind.has_offsets
-    assert affine is None or torch.equal(affine.dequantize(), their_values(rows, name))
+    torch.testing.assert_close(affine.dequantize(), their_values(rows, name), rtol=0, atol=0)
+    assert name == "NVFP4" or torch.equal(blocks.encode(affine, kind), rows)
+
+
+@pytest.mark.parametrize("name", blocks.Gguf.types)
+def test_a_solved_type_is_written_exactly(name):
+    affine = gptq(name).without_data(torch.randn(7, 512) * 0.05)
+    outer = affine.outer[0, 0, 0] if name == "nvfp4" else 1
+    values = their_values(blocks.encode(affine, blocks.TYPES[name.upper()]), name.upper())
+    assert torch.equal(values * outer, affine.dequantize())
 
 
 @pytest.mark.parametrize(

@@ -202,7 +202,7 @@ def tensors(edit):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (edit_manifest(lambda m: m.update(version=2)), "format version 2.*upgrade qsubclass"),
+        (edit_manifest(lambda m: m.update(version=3)), "format version 3.*upgrade qsubclass"),
         (edit_manifest(lambda m: m["weights"]["static"].update(n=10**15)), "'static' has shape"),
         (edit_manifest(lambda m: m["weights"]["static"].update(k="5")), "positive integers"),
         (edit_manifest(lambda m: m["weights"].pop("static")), "no place for 'static:"),

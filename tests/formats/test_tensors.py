@@ -27,7 +27,7 @@ HEADERS = [
 
 
 def random_matrix(header):
-    n, k, (bits, group_size, symmetric, activations), act_order = header
+    n, k, (bits, group_size, symmetric, activations, *_), act_order = header
     g_idx = torch.arange(k) // (k if group_size == -1 else group_size)
     shape = n, int(g_idx[-1]) + 1
     codes, scales = torch.randint(2**bits, (n, k)), torch.full(shape, 0.25).half()
@@ -49,7 +49,7 @@ def slots(tensors):
 
 
 def test_every_format_is_checked_here():
-    assert FORMATS.keys() == {*FOLDER_FORMATS, "gguf"}
+    assert FORMATS.keys() == {*FOLDER_FORMATS, "gguf", "qsubclass"}
 
 
 @pytest.mark.parametrize("name", FOLDER_FORMATS)

@@ -222,7 +222,7 @@ bool check(Problem p) {
   if (p.layout == Layout::blocked || p.layout == Layout::int8) {
     const int64_t rows[3] = {n - 1, 0, up_to(n) - 1};
     Array found(p.dtype, 3 * p.k);
-    const Lookup table = {p.weights[0], p.layout, p.bits, p.k,    p.group_size,
+    const Lookup table = {p.weights[0], p.layout, p.bits, p.k,    p.group_size, nullptr, {},
                           rows,         3,        found.halves.data(), p.dtype};
     std::thread(lookup, table, ThreadPool{up_to(3), run_on_threads}).join();
     for (int i = 0; i < 3 * p.k; ++i) {
@@ -277,51 +277,130 @@ std::vector<float> some(int size) {
   return values;
 }
 
-bool check_grids() {
-  const int grids = up_to(5), groups = up_to(3), width = up_to(70), n = up_to(50);
-  const auto values = some(groups * width * n), costs = some(groups * width);
-  const auto inverses = some(grids * groups * n), points = some(grids * groups * n);
-  std::vector<float> errors(points.size());
-  const GridSearch problem = {values.data(), costs.data(), inverses.data(), points.data(),
-                              errors.data(), grids,        groups,          width,
-                              n,             1};
-  std::thread(grid_errors, problem, ThreadPool{up_to(3), run_on_threads}).join();
-  for (int at = 0; at < grids * groups * n; ++at) {
-    double sum = 0;
-    for (int j = at / n % groups * width, end = j + width; j < end; ++j) {
-      const double exact = double(values[j * n + at % n]) * inverses[at] + points[at];
-      sum += costs[j] * std::pow(exact - (exact > 0.5), 2);
-    }
-    if (std::abs(sum - errors[at]) < 1e-3) continue;
-    std::printf("grids of %d x %d: error %d is %g, not %g\n", width, n, at, errors[at], sum);
+bool check_rounding() {
+  const int count = up_to(40), n = up_to(150), grids = up_to(3);
+  const auto values = some(count * n), anchors = some(count * n), scales = some(grids * n);
+  const auto feedback = some(count * count), shifts = some(grids * n);
+  std::vector<float> costs(count, 1), nearest(1 << 16, 1), levels(count * n), errors(count * n);
+  std::vector<float> chosen(n);
+  std::fill(nearest.begin() + (1 << 15), nearest.end(), -1);
+  const bool signs = pick({0, 1});
+  const Rounding problem = {values.data(), anchors.data(), feedback.data(), costs.data(),
+                            scales.data(), shifts.data(), signs ? nearest.data() : nullptr,
+                            -8, 7, levels.data(), errors.data(), chosen.data(), count, n, grids};
+  std::thread(round_columns, problem, ThreadPool{up_to(3), run_on_threads}).join();
+  for (int at = 0; at < count * n; ++at) {
+    const int j = at / n, row = at % n, grid = int(chosen[row]) * n + row;
+    double value = values[at];
+    for (int i = 0; i < j; ++i) value += double(feedback[j * count + i]) * errors[i * n + row];
+    const double exact = (value + shifts[grid]) / scales[grid];
+    const bool right = signs ? levels[at] * exact > -1e-3
+                             : std::abs(levels[at] - std::clamp(exact, -8.0, 7.0)) < 0.501;
+    if (right && std::abs(anchors[at] - levels[at] * scales[grid] + shifts[grid] - errors[at]) < 1e-5)
+      continue;
+    std::printf("rounding %d x %d: level %d is %g, for %g\n", count, n, at, levels[at], exact);
     return false;
   }
   return true;
 }
 
-bool check_rounding() {
-  const int count = up_to(40), n = up_to(150);
-  const auto values = some(count * n), anchors = some(count * n), scales = some(2 * n);
-  const auto feedback = some(count * count);
-  std::vector<float> lows(2 * n, -8), highs(2 * n, 7), steps(count * n), errors(count * n);
-  std::vector<int64_t> groups(count);
-  for (int64_t& group : groups) group = pick({0, 1});
-  const Rounding problem = {values.data(), anchors.data(), feedback.data(), scales.data(),
-                            lows.data(),   highs.data(),   groups.data(),   steps.data(),
-                            errors.data(), count,          n};
-  std::thread(round_in_turn, problem, ThreadPool{up_to(3), run_on_threads}).join();
-  for (int at = 0; at < count * n; ++at) {
-    const int j = at / n, row = at % n;
-    double value = values[at], scale = scales[groups[j] * n + row];
-    for (int i = 0; i < j; ++i) value += double(feedback[j * count + i]) * errors[i * n + row];
-    const double miss = steps[at] - std::clamp(value / scale, -8.0, 7.0);
-    if (steps[at] == std::round(steps[at]) && std::abs(miss) < 0.501 &&
-        std::abs(anchors[at] - steps[at] * scale - errors[at]) < 1e-5)
-      continue;
-    std::printf("rounding %d x %d: step %d is off by %g\n", count, n, at, miss);
-    return false;
+const NumberType kTypes[] = {
+#include "number_types.inc"
+};
+
+// Entry (i, j) of the rotation's matrix for k columns.
+double hadamard_entry(int64_t k, int64_t size, int64_t i, int64_t j) {
+  int64_t start = 0;
+  for (;; size /= 2) {
+    const int64_t end = start + (k - start) / size * size;
+    if (i < end) break;
+    start = end;
   }
-  return true;
+  if (j < start || (i - start) / size != (j - start) / size) return 0;
+  return (__builtin_parity((i - start) % size & (j - start) % size) ? -1 : 1) / std::sqrt(size);
+}
+
+// A product and a lookup with a number type, and perhaps a rotation.
+bool check_type(const NumberType& type) {
+  Problem p = {};
+  p.layout = Layout::blocked, p.dtype = Dtype::float32, p.weight_count = 1, p.type = &type;
+  p.m = pick({1, 2, up_to(13), 24 + up_to(12)}), p.k = pick({up_to(100), 256 + up_to(80)});
+  p.bits = type.bits, p.int8_inputs = pick({0, 1});
+  const int64_t size = type.group_size ? type.group_size : pick({32, 64});
+  p.group_size = size < 0 ? p.k : std::min(size, p.k);
+  const int64_t n = up_to(80), blocks = ceil_div(n, 16);
+  const Positions at = {p, n};
+  const int64_t floats = type.float_count(p.k, at.groups), row_bytes = type.row_bytes(p.k, at.groups);
+  const Array outer(type.floats, blocks * floats * 16);
+  const int64_t float_bytes = floats * 16 * size_of(type.floats);
+  std::vector<uint8_t> codes(at.padded_rows() * at.row_bytes()), scales(blocks * row_bytes * 16);
+  for (uint8_t& byte : codes) byte = random_bits() & (type.width || type.bits < 8 ? 255 : 0xf7);
+  for (uint8_t& byte : scales)
+    byte = type.code == ScaleCode::e8m0 ? 120 + up_to(9) : random_bits() % (type.code == ScaleCode::e4m3 ? 127 : 256);
+  for (int64_t block = 0; float_bytes && block < blocks; ++block)
+    std::memcpy(&scales[block * row_bytes * 16], &outer.halves[block * float_bytes / 2], float_bytes);
+  std::vector<int8_t> signs(p.k);
+  for (int8_t& sign : signs) sign = pick({1, -1});
+  if (!p.int8_inputs && pick({0, 1})) p.rotation = {pick({16, 64, 256}), signs.data()};
+
+  std::vector<double> weight(n * p.k), stored(p.k);
+  for (int64_t row = 0; row < n; ++row) {
+    for (int64_t k = 0; k < p.k; ++k) {
+      int code = 0;
+      for (int bit = 0; bit < p.bits; ++bit) {
+        const int64_t place = at.code_bit(row, k, bit);
+        code |= (codes[place / 8] >> place % 8 & 1) << bit;
+      }
+      const int64_t group = k / p.group_size, each = 1 + type.has_offsets;
+      const int64_t run = type.code == ScaleCode::floats ? group : type.block > 0 ? k / type.block : 0;
+      const auto number = [&](int i) { return outer[(row / 16 * floats + run * each + i) * 16 + row % 16]; };
+      const auto byte = [&](int64_t i) { return scales[row / 16 * row_bytes * 16 + float_bytes + i * 16 + row % 16]; };
+      const double level = type.levels[code];
+      switch (type.code) {
+        case ScaleCode::floats: stored[k] = level * number(0) - (type.has_offsets ? number(1) : 0); break;
+        case ScaleCode::integer: stored[k] = level * int8_t(byte(group)) * number(0); break;
+        case ScaleCode::shifted: stored[k] = (level - byte(group) % 4) * (int8_t(byte(group)) >> 2) * number(0); break;
+        case ScaleCode::pairs: stored[k] = level * byte(2 * group) * number(0) - byte(2 * group + 1) * number(1); break;
+        case ScaleCode::nibbles: stored[k] = level * (byte(group) % 16) * number(0) - byte(group) / 16 * number(1); break;
+        case ScaleCode::e8m0: stored[k] = std::ldexp(level, byte(group) - 127); break;
+        case ScaleCode::e4m3: {
+          const int e = byte(group) / 8, m = byte(group) % 8;
+          stored[k] = level * std::ldexp(m + (e ? 8 : 0), std::max(e, 1) - 10) * number(0);
+        }
+      }
+    }
+    const int64_t block = p.rotation.block;
+    for (int64_t k = 0; k < p.k; ++k) {
+      double& value = weight[row * p.k + k] = block ? 0 : stored[k];
+      for (int64_t j = k / (block ? block : 1) * block; block && j < std::min(p.k, k + block); ++j)
+        value += signs[k] * hadamard_entry(p.k, block, k, j) * stored[j];
+    }
+  }
+
+  Array x(p.dtype, p.m * p.k), y(p.dtype, p.m * n), found(p.dtype, p.k);
+  p.x = x.halves.data(), p.y = y.halves.data(), p.y_stride = n;
+  p.weights[0] = {codes.data(), scales.data(), nullptr, nullptr, Dtype::float32, n};
+  std::thread(linear, p, ThreadPool{up_to(3), run_on_threads}).join();
+  const int64_t last = n - 1;
+  const Lookup table = {p.weights[0], p.layout, p.bits, p.k, p.group_size, &type, p.rotation,
+                        &last, 1, found.halves.data(), p.dtype};
+  std::thread(lookup, table, ThreadPool{1, run_on_threads}).join();
+  bool right = true;
+  for (int64_t m = 0; m < p.m; ++m) {
+    const std::vector<double> inputs = effective_row(p, x, m);
+    for (int64_t row = 0; row < n; ++row) {
+      double expected = 0, total = 1e-9;
+      for (int64_t k = 0; k < p.k; ++k)
+        expected += inputs[k] * weight[row * p.k + k], total += std::abs(weight[row * p.k + k]);
+      right &= std::abs(y[m * n + row] - expected) <= 3e-6 * total;
+      for (int64_t k = 0; row == last && k < p.k; ++k)
+        right &= std::abs(found[k] - weight[row * p.k + k]) <= 1e-6 * total;
+    }
+  }
+  if (!right)
+    std::printf("%s, rotation %d, int8 inputs %d, m %d, n %d, k %d\n", type.name,
+                int(p.rotation.block), p.int8_inputs, int(p.m), int(n), int(p.k));
+  return right;
 }
 
 bool check_attention() {
@@ -374,12 +453,13 @@ bool check_attention() {
 }  // namespace
 
 int main() {
-  constexpr int kProblems = 400;
+  constexpr int kProblems = 600;
   int failures = 0;
   for (int i = 0; i < kProblems; ++i)
     failures += !(i % 11 == 0   ? check_attention()
                   : i % 23 == 0 ? check_dense()
-                  : i % 37 == 0 ? check_rounding() && check_grids()
+                  : i % 37 == 0 ? check_rounding()
+                  : i % 3 == 0  ? check_type(kTypes[i / 3 % std::size(kTypes)])
                                 : check(random_problem(Layout(i % 5))));
   std::printf("%d of %d results are right\n", kProblems - failures, kProblems);
   return failures != 0;

@@ -3,6 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
 
 from qsubclass.kernels import cpu
 from qsubclass.kernels.cpu import dense
@@ -54,3 +56,15 @@ def test_bad_arguments_are_refused():
     for arguments in wrong:
         with pytest.raises(RuntimeError, match=r"^qsubclass::dense_linear: .* must"):
             dense_linear(*arguments)
+
+
+@given(st.integers(1, 300), st.integers(1, 70), st.integers(1, 600), st.booleans(), st.booleans())
+def test_the_float32_product_takes_any_strides(m, n, k, turn_a, turn_b):
+    assert cpu.load()
+    a = torch.randn(k, m + 3).T[3:] if turn_a else torch.randn(m, k + 1)[:, 1:]
+    b = torch.randn(n, k).T if turn_b else torch.randn(k, 2 * n)[:, :: 2 if m % 2 else 1][:, :n]
+    room = torch.randn(m, n + 2)
+    expected = room.double()
+    expected[:, 1:-1] = (0 if k % 2 else expected[:, 1:-1]) - 0.5 * a.double() @ b.double()
+    torch.ops.qsubclass.gemm(room[:, 1:-1], a, b, -0.5, bool(k % 2))
+    torch.testing.assert_close(room.double(), expected, rtol=0, atol=1e-4)

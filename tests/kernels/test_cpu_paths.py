@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from qsubclass.kernels import cpu
-from qsubclass.kernels.cpu import build, paths
+from qsubclass.kernels.cpu import build, paths, type_table
 
 pytestmark = pytest.mark.compiles
 HERE = Path(__file__).parent
@@ -28,10 +28,12 @@ def self_check(folder, compiler, flags, runner=()):
     sources = [build.SOURCES / f"{unit}.cpp" for unit in build.ARITHMETIC]
     sources.append(HERE / "cpu_self_check.cpp")
     program = folder / "self_check"
-    run(*compiler, *build.FLAGS, *flags, "-pthread", f"-I{build.SOURCES}", *sources, "-o", program)
+    (folder / type_table.FILE).write_text(type_table.source())
+    includes = f"-I{build.SOURCES}", f"-I{folder}"
+    run(*compiler, *build.FLAGS, *flags, "-pthread", *includes, *sources, "-o", program)
     # The leak checker needs ptrace, which containers often forbid.
     output = run(*runner, program, env=os.environ | {"ASAN_OPTIONS": "detect_leaks=0"})
-    assert output == "400 of 400 results are right\n"
+    assert output == "600 of 600 results are right\n"
 
 
 # These differ from a sibling in their dot product, which the self-check covers at a lower price.

@@ -27,7 +27,11 @@ import qsubclass
 
 
 def test_released_ops_keep_their_schemas():
-    shown = [s for name, s in SCHEMAS.items() if name.startswith(("blocked", "merged", "d", "gro"))]
+    shown = [
+        s
+        for name, s in SCHEMAS.items()
+        if name.startswith(("blocked", "merged", "d", "gro", "wide"))
+    ]
     assert_expected_inline(
         "\n".join(sorted(shown)),
         """\
@@ -37,7 +41,12 @@ decode_attention(Tensor q, Tensor k, Tensor v, Tensor? mask, float scale) -> Ten
 dense_linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor
 grouped_linear(Tensor x, Tensor ends, str layout, Tensor codes, Tensor scales, Tensor? zeros, Tensor? order, Tensor? input_grid, int n, int bits, int group_size, bool int8_inputs) -> Tensor
 merged_blocked_linear(Tensor x, Tensor codes0, Tensor scales0, Tensor? zeros0, Tensor? bias0, int n0, Tensor? codes1, Tensor? scales1, Tensor? zeros1, Tensor? bias1, int n1, Tensor? codes2, Tensor? scales2, Tensor? zeros2, Tensor? bias2, int n2, int bits, int group_size, bool int8_inputs, Tensor? scheme0=None, Tensor? scheme1=None, Tensor? scheme2=None) -> Tensor
-merged_linear(Tensor x, str layout, Tensor[] codes, Tensor[] scales, Tensor?[] zeros, Tensor?[] biases, int[] sizes, int bits, int group_size) -> Tensor[]""",
+merged_linear(Tensor x, str layout, Tensor[] codes, Tensor[] scales, Tensor?[] zeros, Tensor?[] biases, int[] sizes, int bits, int group_size) -> Tensor[]
+merged_wide_linear(Tensor x, Tensor codes0, Tensor scales0, Tensor? zeros0, Tensor? bias0, int n0, Tensor? codes1, Tensor? scales1, Tensor? zeros1, Tensor? bias1, int n1, Tensor? codes2, Tensor? scales2, Tensor? zeros2, Tensor? bias2, int n2, int bits, int group_size, bool int8_inputs, int type, int rotation, Tensor? scheme0=None, Tensor? scheme1=None, Tensor? scheme2=None, Tensor? signs0=None, Tensor? signs1=None, Tensor? signs2=None) -> Tensor
+wide_embedding(Tensor indices, Tensor codes, Tensor scales, Tensor? zeros, Tensor? signs, int n, int bits, int group_size, str type, int rotation, int k, ScalarType dtype) -> Tensor
+wide_grouped_linear(Tensor x, Tensor ends, Tensor codes, Tensor scales, Tensor? zeros, Tensor? signs, int n, int bits, int group_size, str type, int rotation, bool int8_inputs) -> Tensor
+wide_linear(Tensor x, Tensor codes, Tensor scales, Tensor? zeros, Tensor? signs, int n, int bits, int group_size, str type, int rotation, bool int8_inputs, Tensor? bias) -> Tensor
+widen_rows(Tensor rows, ScalarType dtype) -> Tensor""",
     )
 
 

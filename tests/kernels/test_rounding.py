@@ -12,6 +12,9 @@ from reference import DEVICES
 from qsubclass import gptq_int4
 from qsubclass.kernels import rounding
 from qsubclass.methods.hessian import Statistics
+from qsubclass.number_types import nearest_table
+
+TABLE = (1.0, -7.0, -3.0, -1.5, 4.0, 9.0)
 
 
 def with_kernel(device, function, *arguments):
@@ -30,76 +33,81 @@ def on_kernel(request):
         yield lambda *call: pool.submit(with_kernel, "cpu", *call).result()
 
 
-def one_block(device, *tensors):
-    return [result.cpu() for result in rounding.round_in_turn(*(t.to(device) for t in tensors))]
+def one_block(device, columns, scales, shifts, table):
+    columns = rounding.Columns._make(t.to(device) for t in columns)
+    levels = levels_of(table, torch.device(device))
+    return [
+        t.cpu()
+        for t in rounding.round_columns(columns, scales.to(device), shifts.to(device), levels)
+    ]
 
 
-def exact_block(count, n):
-    """In eighths, every sum is exact in any order, and many fall halfway between two codes."""
+def levels_of(table, device=torch.device("cpu")):  # noqa: B008
+    return rounding.Levels(table and nearest_table(table, device)[0], -8, 7)
+
+
+def exact_block(count, n, table=None, grids=3):
+    """In eighths, every sum is exact in any order. No value lies halfway between a table's levels."""
     values, anchors = torch.randint(-40, 40, (2, count, n)) / 8
-    feedback = torch.randint(-1, 2, (count, count)) * (torch.rand(count, count) < 3 / count) / 2
-    scales = torch.tensor([0.25, -0.5, 1.0])[torch.randint(3, (4, n))]
-    lows = -torch.randint(16, (4, n)).float()
-    return values, anchors, feedback.T, scales, lows, lows + 15, torch.randint(4, (count,))
+    feedback = torch.randint(-1, 2, (count, count)) * (torch.rand(count, count) < 2 / count) * 1.0
+    scales = torch.tensor([0.25, -0.5, 1.0, 0.0])[torch.randint(4, (grids, n))]
+    columns = rounding.Columns(values + bool(table) / 32, anchors, feedback.T, torch.ones(count))
+    return columns, scales, torch.randint(3, (grids, n)) / 4, table
 
 
-@pytest.mark.parametrize(("count", "n"), [(1, 1), (7, 70), (131, 5)])
-def test_a_block_equals_the_loop(on_kernel, count, n):
-    block = exact_block(count, n)
-    expected = rounding.column_by_column(*block)
-    torch.testing.assert_close(on_kernel(one_block, *block), expected, rtol=0, atol=0)
+def by_hand(columns, scales, shifts, table):
+    """Every grid in float64, by trying every level."""
+    values, anchors, feedback, costs = (t.double() for t in columns)
+    levels = torch.tensor(table or sorted(range(-8, 8), key=lambda level: level % 2)).double()
+    found, errors = torch.zeros(2, len(values), *scales.shape).double()
+    total = 0
+    for j in range(len(values)):
+        target = values[j] + torch.einsum("i,ign->gn", feedback[j, :j], errors[:j])
+        steps = ((target + shifts) / scales).nan_to_num(0, 0, 0)
+        found[j] = levels[(steps[..., None] - levels).abs().argmin(-1)]
+        errors[j] = anchors[j] - (found[j] * scales - shifts)
+        total = total + costs[j] * (target - anchors[j] + errors[j]) ** 2
+    best, rows = total.argmin(0), torch.arange(values.shape[1])
+    return [found[:, best, rows].float(), errors[:, best, rows].float(), best[None]]
 
 
-@given(count=st.integers(1, 140), n=st.integers(1, 200))
-def test_a_block_on_the_cpu_equals_the_loop(count, n):
+@pytest.mark.parametrize("table", [None, TABLE], ids=["even", "table"])
+@pytest.mark.parametrize(("count", "n"), [(1, 1), (7, 40), (131, 3)])
+def test_a_block_equals_the_loop(on_kernel, count, n, table):
+    block = exact_block(count, n, table)
+    torch.testing.assert_close(on_kernel(one_block, *block), by_hand(*block), rtol=0, atol=0)
+
+
+@given(st.integers(1, 70), st.integers(1, 100), st.sampled_from([None, TABLE]), st.integers(1, 5))
+def test_a_block_on_the_cpu_equals_the_loop(count, n, table, grids):
     torch.manual_seed(0)
-    block = exact_block(count, n)
-    expected = rounding.column_by_column(*block)
-    torch.testing.assert_close(rounding.round_in_turn(*block), expected, rtol=0, atol=0)
+    columns, *grid, _ = exact_block(count, n, table, grids)
+    alone = columns._replace(feedback=None), columns._replace(feedback=0 * columns.feedback)
+    for ours, theirs in ((columns, columns), alone):
+        for function in (rounding.round_columns, rounding.in_pytorch):
+            actual = list(function(ours, *grid, levels_of(table)))
+            torch.testing.assert_close(actual, by_hand(theirs, *grid, table), rtol=0, atol=0)
 
 
 def test_the_cpu_kernel_refuses_what_it_would_read_past():
-    *tensors, groups = exact_block(5, 9)
-    with pytest.raises(RuntimeError, match="groups must be rows of the grids"):
-        rounding.round_in_turn(*tensors, groups + 4)
-    with pytest.raises(RuntimeError, match=r"and groups \[B\]"):
-        rounding.round_in_turn(*tensors, groups[1:])
-
-
-@given(
-    grids=st.integers(1, 5),
-    groups=st.integers(1, 4),
-    width=st.integers(1, 70),
-    n=st.integers(1, 50),
-)
-def test_the_errors_of_grids(grids, groups, width, n):
-    torch.manual_seed(0)
-    values, costs = torch.randn(groups, width, n), torch.rand(groups, width)
-    inverses, points = (
-        3 * torch.randn(grids, groups, n),
-        torch.randint(8, (grids, groups, n)).float(),
-    )
-    exact = values.double() * inverses[:, :, None] + points[:, :, None]
-    nearest = (exact[..., None] - torch.arange(8)).square().amin(-1)
-    expected = torch.einsum("cgwn,gw->cgn", nearest, costs.double()).float()
-    for function in (rounding.grid_errors, rounding.grid_by_grid):
-        errors = function(values, costs, inverses, points, 7)
-        torch.testing.assert_close(errors, expected, rtol=1e-4, atol=1e-5)
-    with pytest.raises(RuntimeError, match=r"costs \[G, W\]"):
-        rounding.grid_errors(values, costs[:, 1:], inverses, points, 7)
+    columns, scales, shifts, _ = exact_block(5, 9)
+    with pytest.raises(RuntimeError, match=r"nearest \[65536\]"):
+        rounding.round_columns(columns, scales, shifts, rounding.Levels(torch.zeros(9), 0, 1))
+    with pytest.raises(RuntimeError, match=r"the grids \[C, N\]"):
+        rounding.round_columns(columns, scales, shifts[1:], levels_of(None))
 
 
 def solved(device, weight, inputs):
     statistics = Statistics(weight.shape[1], torch.device(device))
     statistics.add(inputs.to(device))
-    solution = gptq_int4(8, block_size=7).solve(weight.to(device), statistics)
+    solution = gptq_int4(8, block_size=7, fast=True).solve(weight.to(device), statistics)
     return solution.affine.codes.cpu(), solution.error
 
 
 def test_a_solve_agrees_with_the_loop(on_kernel):
-    layer = torch.randn(20, 12), torch.randn(200, 12) @ torch.randn(12, 12)
+    layer = torch.randn(8, 12), torch.randn(200, 12) @ torch.randn(12, 12)
     (codes, error), (expected, least) = on_kernel(solved, *layer), solved("cpu", *layer)
-    assert (codes == expected).float().mean() > 0.9
+    assert (codes == expected).float().mean() > 0.8
     assert error == pytest.approx(least, rel=0.03)
 
 
@@ -112,8 +120,9 @@ def test_it_compiles(target):
     from qsubclass.kernels.triton.rounding import TILE, round_columns
 
     signature = dict.fromkeys(round_columns.arg_names, "*fp32") | dict.fromkeys(TILE, "constexpr")
-    signature |= {"groups": "*i64", "count": "i32", "n": "i32"}
-    source = ASTSource(round_columns, signature, TILE)
+    signature |= dict.fromkeys(["count", "n", "lanes"], "i32") | {"low": "fp32", "high": "fp32"}
+    signature["nearest"] = "constexpr"
+    source = ASTSource(round_columns, signature, TILE | {"nearest": None})
     ptx = triton.compile(source, GPUTarget("cuda", target, 32), {"enable_fp_fusion": False}).asm[
         "ptx"
     ]

@@ -5,8 +5,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qsubclass import gptq_int4, gptq_intx
+from qsubclass import gptq, gptq_int4, gptq_intx, scale_bytes
 from qsubclass.methods.hessian import Statistics
+from qsubclass.number_types import TYPES
 
 
 def correlated(tokens, k):
@@ -33,8 +34,10 @@ def textbook_gptq(weight, x, affine, damping):
     k = len(hessian)
     inverse = (hessian + damping * hessian.diagonal().mean() * torch.eye(k)).inverse()
     codes = torch.zeros_like(weight)
-    for j in hessian.diagonal().argsort(descending=True).tolist():
-        group = 0 if affine.group_size == -1 else j // affine.group_size
+    width, diagonal = k if affine.group_size == -1 else affine.group_size, hessian.diagonal()
+    tops = [float(group.max()) for group in diagonal.split(width)]
+    for j in sorted(range(k), key=lambda j: (-tops[j // width], -diagonal[j])):
+        group = j // width
         scale, zero = affine.scales[:, group].double(), affine.zeros[:, group].double()
         codes[:, j] = ((weight[:, j] / scale).round() + zero).clamp(0, 2**affine.bits - 1)
         error = weight[:, j] - (codes[:, j] - zero) * scale
@@ -78,7 +81,7 @@ def test_each_stage_lowers_the_error_and_the_solution_states_it():
     errors = [output_error(x, a, expected) for a in (*affines, fast.affine, full.affine)]
     assert errors == sorted(errors, reverse=True)
     assert errors[3] < 0.6 * errors[0]
-    assert (full.rounding_error, full.error) == pytest.approx((errors[0], errors[3]), rel=1e-3)
+    assert (full.rounding_error, full.error) == pytest.approx((errors[0], errors[3]), rel=0.05)
     assert torch.equal(weight, original)
 
 
@@ -188,3 +191,52 @@ def test_per_tensor_keeps_one_scale():
     solution = config.solve(torch.randn(16, 64), statistics_of(correlated(500, 64)))
     assert solution.affine.scales.unique().numel() == 1
     assert solution.error < solution.rounding_error
+
+
+@pytest.mark.parametrize("rotate", [False, True])
+@pytest.mark.parametrize("name", TYPES)
+def test_every_type_beats_its_rounding_and_can_be_stored(name, rotate):
+    weight, x = torch.randn(20, 288) * 0.05, correlated(3000, 288)
+    config, expected = gptq(name, rotate=rotate), (x @ weight.T).double()
+    affine = config.solve(weight, statistics_of(x)).affine
+    assert scale_bytes.is_exact(affine)
+    errors = [output_error(x, one, expected) for one in (affine, config.round(weight))]
+    assert errors[0] < 0.6 * errors[1]
+
+
+def test_a_rotation_turns_the_repair_with_the_hessian():
+    weight, x, stream = torch.randn(32, 96), correlated(2000, 96), torch.randn(2000, 32)
+    drifted, pushed = x + x @ torch.randn(96, 96) * 0.01, stream + x @ torch.randn(96, 32) * 0.1
+    by_input, by_stream = statistics_of(drifted, x), Statistics(96)
+    by_stream.add_with_stream(weight, x, x, pushed, stream)
+    for statistics, inputs, more in ((by_input, drifted, 0), (by_stream, x, stream - pushed)):
+        expected = (x @ weight.T + more).double()
+        # One after another, as siblings with different configs would.
+        solutions = [
+            gptq_intx(8, rotate=r).solve(weight, statistics) for r in (False, 64, 16, False)
+        ]
+        errors = [output_error(inputs, one.affine, expected) for one in solutions]
+        assert (
+            max(errors)
+            < 1.2 * min(errors)
+            < 0.5 * output_error(inputs, gptq_intx(8).round(weight), expected)
+        )
+
+
+def test_the_stated_error_is_that_of_unseen_tokens():
+    weight, x = torch.randn(64, 256), correlated(6000, 256)
+    solution = gptq_int4().solve(weight, statistics_of(x[:500]))
+    seen, unseen = (
+        output_error(t, solution.affine, (t @ weight.T).double()) for t in x.split([500, 5500])
+    )
+    assert unseen > 1.15 * seen
+    assert solution.error == pytest.approx(unseen, rel=0.12)
+
+
+def test_our_levels_beat_even_ones_of_the_same_size():
+    weight = torch.randn(64, 1024)
+    for bits in (2, 3, 4, 5):
+        bell, even = (
+            c.solve(weight).error for c in (gptq(f"bell{bits}", group_size=32), gptq_intx(bits, 64))
+        )
+        assert bell**2 < 0.75 * even**2

@@ -209,7 +209,11 @@ def test_errors_of_alike_tokens_are_expected_to_add_up():
 
     model, unseen = Pooling(nn.Linear(64, 64, False), nn.Linear(64, 64, False)), frames(500)
     expected = model(unseen)
-    report = quantize_(model, gptq_auto(5.3), calibration=[frames(64) for _ in range(4)])
+    report = quantize_(
+        model,
+        gptq_auto(5.3, target="compressed-tensors"),
+        calibration=[frames(64) for _ in range(4)],
+    )
     assert (report["0"].bits, report["1"].bits) == (5, 5)
     error = ((model(unseen) - expected).norm() / expected.norm()).item() ** 2
     assert 0.4 < sum(layer.cost for layer in report) / error < 2.5

@@ -88,10 +88,11 @@ decompositions()
 dequantize_(model)
 drop_tied_copies_(program)
 for_executorch(program)
-from_pretrained(path_or_name, dtype=None, *, device=None, layout=None, model_class=None, trust_remote_code=False, allow_ambiguous_zeros=False, **options)
-gptq_auto(bits=None, *, size=None, target=None, activations=None, fast=False, **options)
-gptq_int4(group_size=64, *, symmetric=True, layout=None, activations=None, fast=False, **options)
-gptq_intx(bits, group_size=64, *, symmetric=True, layout=None, activations=None, fast=False, **options)
+from_pretrained(path_or_name, dtype=None, *, device=None, layout=None, model_class=None, trust_remote_code=False, allow_ambiguous_zeros=False, activations=None, gguf_file=None, **options)
+gptq(type, *, activations=None, rotate=False, fast=False, **options)
+gptq_auto(bits=None, *, size=None, target=None, types=None, rotate=None, activations=None, fast=False, **options)
+gptq_int4(group_size=64, *, symmetric=True, layout=None, activations=None, rotate=False, fast=False, **options)
+gptq_intx(bits, group_size=64, *, symmetric=True, layout=None, activations=None, rotate=False, fast=False, **options)
 int4_weight_only(group_size=64, *, symmetric=True, layout=None, activations=None, signed_scales=True)
 int8_dynamic(*, per_tensor=False, layout=None)
 int8_static(*, symmetric=True, per_tensor=False, layout=None)
@@ -103,11 +104,12 @@ load_(model, file, *, device=None, layout=None)
 merge_adapters_(model, *, bits=8)
 quantize_(model, config, filter_fn=None, device=None, *, calibration=None, tokenizer=None, memory=None, work_dir=None, process_group=None)
 quantize_pretrained(path_or_name, config, filter_fn=None, device=None, *, calibration=None, tokenizer=None, memory=None, work_dir=None, process_group=None, dtype=None, model_class=None, trust_remote_code=False, **options)
+rounding(type, *, activations=None, rotate=False, **options)
 save(model, file)
-save_pretrained(model, path, format='compressed-tensors', *, max_shard_size=5000000000, tokenizer=None)
+save_pretrained(model, path, format=None, *, max_shard_size=5000000000, tokenizer=None)
 split_projections(weight, sizes)
 text_batches(source, tokenizer, *, samples=64, length=512, field=None, encoding=None)
-affine.Affine(codes, scales, zeros, g_idx, bits, group_size, symmetric)
+affine.Affine(codes, scales, zeros, g_idx, bits, group_size, symmetric, type=None, offsets=None, outer=None, rotation=None)
 integrations.transformers.QSubclassConfig(config=None, filter_fn=None, *, calibration=None, quant_method='qsubclass')
 kernels.cpu.loaded_path()
 layouts.Layout()
@@ -115,11 +117,11 @@ layouts.Layout()
   .pack(self, affine)
   .unpack(self, packed, n, k, scheme)
 layouts.Packed(codes, scales, zeros)
-layouts.Scheme(bits, group_size, symmetric=True, activations=None)
+layouts.Scheme(bits, group_size, symmetric=True, activations=None, type=None, rotation=None)
 layouts.register_layout(name)
 tensor.pickling.rebuild(version, state)
 GPTQ's options: {'signed_scales': True, 'weigh_tokens': False, 'damping': 0.01, 'block_size': 128}
-A layer's report: name method bits group_size activations layout shape error rounding_error bytes float_bytes damping tokens expert_tokens cost""",
+A layer's report: name method bits group_size type rotation activations layout shape error rounding_error bytes float_bytes damping tokens expert_tokens cost""",
     )
 
 
@@ -141,10 +143,12 @@ quantize
   --json
   --debug
   OUT (required)
-  --format of ['compressed-tensors', 'gptq', 'gptq_v2', 'awq', 'marlin', 'gguf']
+  --format of ['compressed-tensors', 'gptq', 'gptq_v2', 'awq', 'marlin', 'gguf', 'qsubclass']
   --overwrite
   --calibration
   --bits of [2, 3, 4, 5, 6, 8]
+  --type of ['bell2', 'bell3', 'bell4', 'bell5', 'bell6', 'bell8', 'iq4_nl', 'iq4_xs', 'q2_k', 'q3_k', 'q4_k', 'q5_k', 'q6_k', 'q4_1', 'q5_1', 'nvfp4', 'mxfp4', 'nf4', 'fp8', 'fp8_block']
+  --rotate
   --group-size
   --asymmetric
   --fast
@@ -227,7 +231,7 @@ convert
   --json
   --debug
   OUT (required)
-  --format of ['compressed-tensors', 'gptq', 'gptq_v2', 'awq', 'marlin', 'gguf']
+  --format of ['compressed-tensors', 'gptq', 'gptq_v2', 'awq', 'marlin', 'gguf', 'qsubclass']
   --overwrite
   --allow-ambiguous-zeros
 inspect

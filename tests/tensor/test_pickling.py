@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from reference import assert_near, linear_with, random_weight
 from torch import nn
 
-from qsubclass import CpuBlockedLayout, FallbackWarning, MarlinLayout, PlainLayout
+from qsubclass import CpuBlockedLayout, FallbackWarning, MarlinLayout, PlainLayout, load_
 from qsubclass.tensor import pickling
 
 SAVED = Path(__file__).parent / "saved"
@@ -28,14 +28,17 @@ def test_files_of_every_version_open(version):
     cases = torch.load(SAVED / f"tensors-v{version}.pt", weights_only=True)
     assert len(cases) >= 11
     for weight, dense, x, y in cases.values():
-        assert torch.equal(weight.dequantize(), dense.float())
+        tolerance = 1e-5 if weight.spec.scheme.rotation else 0  # whose sums have no fixed order
+        torch.testing.assert_close(weight.dequantize(), dense.float(), rtol=0, atol=tolerance)
         assert_near(x @ weight.mT if weight.dim() == 3 else F.linear(x, weight), y)
 
 
 def test_a_newer_version_is_refused(monkeypatch):
     file = io.BytesIO()
     with monkeypatch.context() as patch:
-        patch.setattr(pickling, "VERSION", 99)
+        patch.setattr(pickling, "_version_of", lambda scheme: 99)
+        patch.setitem(pickling._SCHEME, 99, ())
+        patch.setitem(pickling._PARTS, 99, ())
         torch.save(random_weight(4, 32)[0], file)
     with pytest.raises(ValueError, match=r"version 99.*upgrade"):
         torch.load(io.BytesIO(file.getvalue()), weights_only=True)
@@ -83,3 +86,11 @@ def test_map_location_repacks():
     back = round_trip(on_gpu, map_location="cpu")
     assert (on_gpu.packing, back.packing) == (MarlinLayout(), CpuBlockedLayout())
     assert torch.equal(back.dequantize(), dense.float())
+
+
+def test_saves_file_of_version_2_holds_the_same_weights():
+    cases = torch.load(SAVED / "tensors-v2.pt", weights_only=True)
+    model = nn.ParameterDict({name: torch.zeros(3, 64) for name in cases})
+    load_(model, SAVED.parents[1] / "formats/version2.safetensors")
+    for name, (_, dense, *_) in cases.items():
+        assert_near(model[name].dequantize(), dense)

@@ -1,111 +1,33 @@
-"""The architectures that we exchange with llama.cpp: their configs, and their tensors' names."""
+"""A config to and from a file's keys."""
 
-import functools
-import re
-from typing import Any, NamedTuple
+from typing import Any
 
-import gguf
-import torch
-from torch import Tensor
-
+from qsubclass.checkpoints.gguf import rope
+from qsubclass.checkpoints.gguf.families import FAMILIES, FFN, KV_HEADS, Family, Unlike
+from qsubclass.checkpoints.gguf.tensors import EMBEDDING, HEAD, head_dim
 from qsubclass.formats.gguf.reading import GgufFile
 from qsubclass.formats.gguf.writing import ARCHITECTURE
 from qsubclass.runtimes.llama_cpp import context_length
 from qsubclass.storage.reading import CheckpointError
 
-
-class Architecture(NamedTuple):
-    name: str
-    """llama.cpp's"""
-    model_class: str
-    fixed: dict[str, Any]
-    """Fields of the config for which llama.cpp has one value built in"""
-    experts: bool = False
-    any_head_dim: bool = True
-
-    @property
-    def is_llama(self) -> bool:
-        """Only there are rotary pairs adjacent, and can each frequency have its own factor."""
-        return self.name == "llama"
+_SIZES = {"hidden_size": "embedding_length", "num_attention_heads": "attention.head_count"}
+_EPSILON, _CAUSAL = "attention.layer_norm_rms_epsilon", "attention.causal"
+_HEAD_DIMS, _ROTATED = ("attention.key_length", "attention.value_length"), "rope.dimension_count"
+_WAY_OUT = "use format='compressed-tensors'"
 
 
-_SILU: dict[str, Any] = {"hidden_act": "silu"}
-_QWEN3 = _SILU | {"attention_bias": False}
-_ALL_SPARSE = {"norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": []}
-ARCHITECTURES = {
-    "llama": Architecture("llama", "LlamaForCausalLM", _SILU),
-    "mistral": Architecture("llama", "MistralForCausalLM", _SILU),
-    "qwen2": Architecture("qwen2", "Qwen2ForCausalLM", _SILU, any_head_dim=False),
-    "qwen3": Architecture("qwen3", "Qwen3ForCausalLM", _QWEN3),
-    "qwen3_moe": Architecture("qwen3moe", "Qwen3MoeForCausalLM", _QWEN3 | _ALL_SPARSE, True),
-}
-"""By transformers' `model_type`"""
-
-
-def short_key(template: str) -> str:
-    """Without the architecture's prefix."""
-    return template.removeprefix("{arch}.")
-
-
-_LLM, _ATTENTION = gguf.Keys.LLM, gguf.Keys.Attention
-_SIZES = {
-    "hidden_size": short_key(_LLM.EMBEDDING_LENGTH),
-    "intermediate_size": short_key(_LLM.FEED_FORWARD_LENGTH),
-    "num_hidden_layers": short_key(_LLM.BLOCK_COUNT),
-    "num_attention_heads": short_key(_ATTENTION.HEAD_COUNT),
-}
-_EXPERT_SIZES = {
-    "num_experts": short_key(_LLM.EXPERT_COUNT),
-    "num_experts_per_tok": short_key(_LLM.EXPERT_USED_COUNT),
-    "moe_intermediate_size": short_key(_LLM.EXPERT_FEED_FORWARD_LENGTH),
-}
-_KV_HEADS, _EPSILON = short_key(_ATTENTION.HEAD_COUNT_KV), short_key(_ATTENTION.LAYERNORM_RMS_EPS)
-_HEAD_DIMS = tuple(
-    map(short_key, (_ATTENTION.KEY_LENGTH, _ATTENTION.VALUE_LENGTH, gguf.Keys.Rope.DIMENSION_COUNT))
-)
-EMBEDDING, HEAD = "token_embd.weight", "output.weight"
-
-
-@functools.cache
-def _tensor_names(architecture: str, blocks: int) -> gguf.TensorNameMap:
-    (found,) = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
-    return gguf.get_tensor_name_map(found, blocks)
-
-
-def keys_of(name: str, config: Any) -> list[str]:
-    """The file's tensors that share the rows of the model's tensor `name`. Empty if unknown."""
-    names = _tensor_names(ARCHITECTURES[config.model_type].name, config.num_hidden_layers)
-    module, kind = (name[:-5], "bias") if name.endswith(".bias") else (name, "weight")
-    module = module.removesuffix(".weight")
-    parts = dict.fromkeys(module.replace("gate_up_", f"{half}_") for half in ("gate", "up"))
-    return [f"{key}.{kind}" for key in map(names.get_name, parts) if key]
-
-
-def is_router(key: str) -> bool:
-    return ".ffn_gate_inp." in key
-
-
-def head_dim(config: Any) -> int:
-    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-
-
-def reorder_rows(rows: Tensor, key: str, config: Any, *, back: bool = False) -> Tensor:
-    """In each head of Llama's q and k, the file's row 2i + j is our row j * head_dim / 2 + i."""
-    if not ARCHITECTURES[config.model_type].is_llama or not re.search(r"\.attn_[qk]\.", key):
-        return rows
-    half = head_dim(config) // 2
-    heads = rows.unflatten(0, (-1, half, 2) if back else (-1, 2, half))
-    return torch.transpose(heads, 1, 2).flatten(0, 2)
-
-
-def architecture_of(model: Any) -> Architecture:
-    """Raises unless llama.cpp computes what this model does."""
-    config, classes = model.config, [one.model_class for one in ARCHITECTURES.values()]
-    found = ARCHITECTURES.get(config.model_type)
-    if found is None or found.model_class not in (cls.__name__ for cls in type(model).__mro__):
+def family_of(model: Any) -> Family:
+    """Of the model, or of its text model. Raises unless llama.cpp computes what that does."""
+    config = model.config.get_text_config()
+    found, classes = FAMILIES.get(config.model_type), [cls.__name__ for cls in type(model).__mro__]
+    is_multimodal = config is not model.config and not model.config.is_encoder_decoder
+    if found is None or not (
+        found.model_class in classes or (is_multimodal and model.can_generate())
+    ):
+        known = ", ".join(one.model_class for one in FAMILIES.values())
         raise ValueError(
-            f"format 'gguf' takes {', '.join(classes)}, but not {type(model).__name__} "
-            f"({config.model_type!r}): use format='compressed-tensors'"
+            f"format 'gguf' takes {known}, but not {type(model).__name__} "
+            f"({config.model_type!r}): {_WAY_OUT}"
         )
     fixed = dict(found.fixed)
     if not found.any_head_dim:
@@ -114,67 +36,134 @@ def architecture_of(model: Any) -> Architecture:
         if getattr(config, field, value) != value:
             raise ValueError(
                 f"llama.cpp runs {found.name} only with {field}={value!r}, but this model has "
-                f"{getattr(config, field)!r}: use format='compressed-tensors'"
+                f"{getattr(config, field)!r}: {_WAY_OUT}"
             )
     return found
 
 
 def to_metadata(config: Any) -> dict[str, Any]:
-    """The sizes, under keys that lack the architecture's prefix."""
-    sizes = _SIZES | (_EXPERT_SIZES if ARCHITECTURES[config.model_type].experts else {})
+    """The keys without the architecture's prefix, and without those of `rope.to_file`."""
+    family, last = FAMILIES[config.model_type], config.num_hidden_layers - 1
+    try:
+        own = family.write(config)
+    except Unlike as error:
+        raise ValueError(f"llama.cpp runs {family.name} only with {error}: {_WAY_OUT}") from None
+    layer = config.per_layer_config[last] if isinstance(own.get(FFN), list) else config
     return {
-        **{key: getattr(config, field) for field, key in sizes.items()},
-        **dict.fromkeys(_HEAD_DIMS, head_dim(config)),
-        _KV_HEADS: config.num_key_value_heads,
-        _EPSILON: float(config.rms_norm_eps),
+        **{key: getattr(config, field) for field, key in {**_SIZES, **family.sizes}.items()},
+        **dict.fromkeys(_HEAD_DIMS, head_dim(layer)),
+        "block_count": last + 1,
+        FFN: getattr(config, "intermediate_size", 0),
+        _ROTATED: rope.rotated_width(config),
+        KV_HEADS: layer.num_key_value_heads,
+        _EPSILON: float(getattr(config, "rms_norm_eps", None) or config.norm_eps),
         "context_length": context_length(config),
         "vocab_size": config.vocab_size,
+        **({} if getattr(config, "is_causal", True) else {_CAUSAL: False}),
+        **own,
     }
 
 
+class _Keys:
+    """A file's keys for its architecture. A size is checked before anything is made that large."""
+
+    def __init__(self, file: GgufFile) -> None:
+        self.file, self.name = file, file.get(ARCHITECTURE, str)
+        self._longest = max(max(shape) for shape in file.shapes.values())
+        # The last blocks may predict further tokens, which the model does not do.
+        self.layers = self.size("block_count") - self.get("nextn_predict_layers", int, 0)
+        self._checked("block_count", self.layers)
+
+    def get(self, key: str, kind: type, default: Any = None) -> Any:
+        return self.file.get(f"{self.name}.{key}", kind, default)
+
+    def is_array(self, key: str) -> bool:
+        return self.file.is_array(f"{self.name}.{key}")
+
+    def has_tensor(self, key: str) -> bool:
+        return key in self.file.entries
+
+    def size(self, key: str, default: int | None = None) -> int:
+        return self._checked(key, self.get(key, int, default))
+
+    def by_layer(self, key: str, default: int | None = None) -> list[int]:
+        if not self.is_array(key):
+            return [self.size(key, default)] * self.layers
+        values = self.get(key, list)
+        if len(values) < self.layers or not isinstance(values[0], int):
+            raise CheckpointError(
+                f"{self.file.path}: {self.name}.{key} needs a number for each block"
+            )
+        return [value and self._checked(key, value) for value in values[: self.layers]]
+
+    def _checked(self, key: str, value: int) -> int:
+        limits = {"block_count": len(self.file.entries) // 5, "context_length": 2**32}
+        if not 0 < value <= limits.get(key, self._longest):
+            raise CheckpointError(
+                f"{self.file.path}: {self.name}.{key}={value:,} does not fit its tensors"
+            )
+        return value
+
+
 def from_metadata(file: GgufFile, model_type: object = None) -> dict[str, Any]:
-    """The fields of a config.json, without RoPE. `model_type` chooses among a name's several."""
+    """The fields of a config.json. `model_type` chooses among a name's several."""
     name = file.get(ARCHITECTURE, str)
-    types = [key for key, one in ARCHITECTURES.items() if one.name == name]
+    types = [key for key, one in FAMILIES.items() if one.name == name]
     if not types or (name == "llama" and file.get("llama.expert_count", int, 0)):
-        known = ", ".join(dict.fromkeys(one.name for one in ARCHITECTURES.values()))
+        known = ", ".join(dict.fromkeys(one.name for one in FAMILIES.values()))
         raise CheckpointError(
             f"{file.path}: the architecture {name!r:.60}{' with experts' * bool(types)} is not "
             f"supported; this library reads {known}"
         )
     model_type = next((one for one in types if one == model_type), types[0])
-    found, embedding = ARCHITECTURES[model_type], file.entry(EMBEDDING)
-    longest = max(max(shape) for shape in file.shapes.values())
-
-    def size(key: str, default: int | None = None) -> int:
-        value = file.get(f"{name}.{key}", int, default)
-        limit = {"block_count": len(file.entries) // 8, "context_length": 2**32}.get(key, longest)
-        unused = found.experts and key == "feed_forward_length"
-        if not 0 < value <= limit and not unused:
-            raise CheckpointError(f"{file.path}: {name}.{key}={value:,} does not fit its tensors")
-        return value
-
-    sizes = _SIZES | (_EXPERT_SIZES if found.experts else {})
-    values: dict[str, Any] = {field: size(key) for field, key in sizes.items()}
+    family, vocab_size, keys = FAMILIES[model_type], file.entry(EMBEDDING).shape[0], _Keys(file)
+    values = {field: keys.size(key) for field, key in {**_SIZES, **family.sizes}.items()}
     heads = values["num_attention_heads"]
-    width, kv_heads = size(_HEAD_DIMS[0], values["hidden_size"] // heads), size(_KV_HEADS, heads)
-    if width % 2 or any(size(key, width) != width for key in _HEAD_DIMS):
-        raise CheckpointError(f"{file.path}: {', '.join(_HEAD_DIMS)} must be one even number")
-    if heads % kv_heads or values.get("num_experts_per_tok", 0) > values.get("num_experts", 0):
+    width = keys.size(_HEAD_DIMS[0], values["hidden_size"] // heads)
+    rotated, kv_heads = keys.size(_ROTATED, width), max(keys.by_layer(KV_HEADS, heads))
+    fits = rotated <= width if family.partial_rope else rotated == width
+    if rotated % 2 or not fits or keys.size(_HEAD_DIMS[1], width) != width:
+        raise CheckpointError(
+            f"{file.path}: {', '.join((*_HEAD_DIMS, _ROTATED))} must be one even number"
+        )
+    experts = keys.get("expert_count", int, 0)
+    if not kv_heads or heads % kv_heads or keys.get("expert_used_count", int, 0) > experts:
         raise CheckpointError(f"{file.path}: its counts of heads or of experts do not agree")
-    if model_type == "llama":
-        biases = [key for key in file.entries if key.endswith(".bias")]
-        values["attention_bias"] = any(".attn_" in key for key in biases)
-        values["mlp_bias"] = any(".ffn_" in key for key in biases)
-    return {
+
+    context = keys.size("context_length")
+    parameters = rope.from_file(file, family, width, rotated, context)
+    epsilon = float(f"{keys.get(_EPSILON, float):.7g}")  # float32's digits
+    fields: dict[str, Any] = {
         **values,
-        **found.fixed,
+        **family.fixed,
         "model_type": model_type,
-        "architectures": [found.model_class],
+        "architectures": [family.model_class],
+        "num_hidden_layers": keys.layers,
         "head_dim": width,
         "num_key_value_heads": kv_heads,
-        "rms_norm_eps": float(f"{file.get(f'{name}.{_EPSILON}', float):.7g}"),  # float32's digits
-        "max_position_embeddings": size("context_length"),
-        "vocab_size": embedding.shape[0],
+        "norm_eps" if name == "lfm2" else "rms_norm_eps": epsilon,
+        "max_position_embeddings": context,
+        "vocab_size": vocab_size,
         "tie_word_embeddings": HEAD not in file.entries,
+    }
+    if not experts:
+        fields["intermediate_size"] = max(keys.by_layer(FFN))
+    if not keys.get(_CAUSAL, bool, True):
+        fields["is_causal"] = False
+    if model_type == "llama":
+        biases = [key for key in file.entries if key.endswith(".bias")]
+        fields["attention_bias"] = any(".attn_" in key for key in biases)
+        fields["mlp_bias"] = any(".ffn_" in key for key in biases)
+    if name == "gemma4":
+        fields["vocab_size_per_layer_input"] = vocab_size
+    if name == "phi3":  # its config has this twice
+        original = "original_max_position_embeddings"
+        fields[original] = parameters.get(original, context)
+    try:
+        fields |= family.read(keys)
+    except Unlike as error:
+        raise CheckpointError(f"{file.path}: this library reads {name} only with {error}") from None
+    by_kind = fields.get("rope_parameters")
+    return fields | {
+        "rope_parameters": by_kind | {"full_attention": parameters} if by_kind else parameters
     }

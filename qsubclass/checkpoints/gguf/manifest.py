@@ -23,19 +23,25 @@ _SAMPLING = {
     "temperature": ("general.sampling.temp", float),
     "top_p": ("general.sampling.top_p", float),
     "min_p": ("general.sampling.min_p", float),
+    "repetition_penalty": ("general.sampling.penalty_repeat", float),
     "top_k": ("general.sampling.top_k", int),
 }
 
 
 def to_metadata(model: Any) -> dict[str, Any]:
-    config = {key: value for key, value in model.config.to_dict().items() if key in _FIELDS}
+    config = {
+        key: value
+        for key, value in model.config.get_text_config().to_dict().items()
+        if key in _FIELDS
+    }
     config["dtype"] = str(model.dtype).removeprefix("torch.")
     generation = json.loads(model.generation_config.to_json_string(ignore_metadata=True))
     for key in ("compile_config", "transformers_version"):
         generation.pop(key, None)
     keys = {KEY: json.dumps({"version": VERSION, "config": config, "generation": generation})}
     for field, (key, kind) in _SAMPLING.items():
-        if generation.get("do_sample") and generation.get(field) is not None:
+        applies = generation.get("do_sample") or field == "repetition_penalty"
+        if applies and generation.get(field) is not None:
             keys[key] = kind(generation[field])
     return keys
 
@@ -45,8 +51,9 @@ def from_metadata(file: GgufFile) -> tuple[dict[str, Any], dict[str, Any]]:
     manifest = file.manifest(KEY, VERSION)
     if manifest is None:
         sampling = {name: file.get(*key) for name, key in _SAMPLING.items() if key[0] in file}
+        penalty = {key: sampling.pop(key) for key in sampling.keys() & {"repetition_penalty"}}
         samples = sampling and sampling.get("temperature", 1) > 0
-        return {}, sampling | {"do_sample": True} if samples else {}
+        return {}, penalty | (sampling | {"do_sample": True} if samples else {})
     settings = Settings(manifest, f"{file.path}, {KEY}")
     config = settings.section("config").values
     known = {key: value for key, value in config.items() if key in (*_FIELDS, "dtype")}

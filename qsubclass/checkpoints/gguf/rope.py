@@ -4,17 +4,18 @@ import math
 from typing import Any
 
 import torch
-from gguf import Keys
 from torch import Tensor
 
-from qsubclass.checkpoints.gguf.architectures import ARCHITECTURES, head_dim, short_key
+from qsubclass.checkpoints.gguf.families import FAMILIES, Family
+from qsubclass.checkpoints.gguf.tensors import head_dim
 from qsubclass.formats.gguf.reading import GgufFile
 from qsubclass.formats.gguf.writing import ARCHITECTURE
 from qsubclass.storage.reading import CheckpointError
 
-_BASE, _TYPE = short_key(Keys.Rope.FREQ_BASE), short_key(Keys.Rope.SCALING_TYPE)
-_FACTOR, _GAIN = short_key(Keys.Rope.SCALING_FACTOR), short_key(Keys.Rope.SCALING_ATTN_FACTOR)
-_ORIGINAL = short_key(Keys.Rope.SCALING_ORIG_CTX_LEN)
+_BASE, _TYPE, _FACTOR = "rope.freq_base", "rope.scaling.type", "rope.scaling.factor"
+_GAIN, _ORIGINAL = "rope.scaling.attn_factor", "rope.scaling.original_context_length"
+_STILL = 1e30
+"""The divisor of a pair that does not turn"""
 _DIVISORS = "rope_freqs.weight"
 _LONGROPE = {"long_factor": "rope_factors_long.weight", "short_factor": "rope_factors_short.weight"}
 TENSORS = (_DIVISORS, *_LONGROPE.values())
@@ -27,14 +28,30 @@ _LLAMA3 = {
 }
 
 
+def _parameters(config: Any) -> dict[str, Any]:
+    """Those of the layers with full attention."""
+    return config.rope_parameters.get("full_attention", config.rope_parameters)
+
+
+def rotated_width(config: Any) -> int:
+    rope = _parameters(config)
+    if rope.get("rope_type") == "proportional":  # the whole head, though some pairs stand still
+        return config.per_layer_config[config.num_hidden_layers - 1].head_dim
+    return int(head_dim(config) * rope.get("partial_rotary_factor", 1))
+
+
 def to_file(config: Any) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Keys, without the architecture's prefix, and tensors. Raises for what llama.cpp lacks."""
     from transformers import ROPE_INIT_FUNCTIONS
 
-    rope, architecture = config.rope_parameters, ARCHITECTURES[config.model_type]
+    rope, architecture = _parameters(config), FAMILIES[config.model_type]
     kind = rope.get("rope_type", "default")
-    known = ["default", "linear", "yarn", *("llama3", "longrope") * architecture.is_llama]
-    allowed = {"rope_type": known} | {field: [value] for field, value in _BUILT_IN.items()}
+    allowed: dict[str, Any] = {field: [value] for field, value in _BUILT_IN.items()}
+    allowed["rope_type"] = architecture.ropes
+    if architecture.partial_rope or kind == "proportional":
+        del allowed["partial_rotary_factor"]
+    if architecture.name == "gpt-oss":  # llama.cpp runs it so, with its ramp's ends rounded
+        del allowed["truncate"]
     for field, values in allowed.items():
         if rope.get(field) not in (None, *values):
             raise ValueError(
@@ -47,6 +64,12 @@ def to_file(config: Any) -> tuple[dict[str, Any], dict[str, Tensor]]:
         return keys, {}
     if kind == "linear":
         return keys | {_TYPE: kind, _FACTOR: float(rope["factor"])}, {}
+    if kind == "proportional":
+        pairs = rotated_width(config) // 2
+        turning = torch.arange(pairs, device="cpu") < int(
+            pairs * rope.get("partial_rotary_factor", 1)
+        )
+        return keys, {_DIVISORS: torch.where(turning, float(rope.get("factor", 1)), _STILL)}
     if kind == "llama3":
         return keys, {_DIVISORS: _llama3_divisors(rope, head_dim(config))}
     original = rope["original_max_position_embeddings"]
@@ -59,8 +82,17 @@ def to_file(config: Any) -> tuple[dict[str, Any], dict[str, Tensor]]:
     return keys | {_GAIN: gain}, {key: tensor.float() for key, tensor in tensors.items()}
 
 
-def from_file(file: GgufFile, width: int, context: int) -> dict[str, Any]:
-    """The `rope_parameters` of a model with heads of this width."""
+def from_file(
+    file: GgufFile, family: Family, head: int, width: int, context: int
+) -> dict[str, Any]:
+    """The `rope_parameters` of a model whose heads have `width` rotated values of `head`."""
+    rope = _scaling(file, family, width, context)
+    if family.name == "gpt-oss" and rope.get("rope_type") == "yarn":
+        rope["truncate"] = False
+    return rope | ({"partial_rotary_factor": width / head} if family.partial_rope else {})
+
+
+def _scaling(file: GgufFile, family: Family, width: int, context: int) -> dict[str, Any]:
     prefix = file.get(ARCHITECTURE, str)
 
     def positive(key: str, default: Any) -> Any:
@@ -79,7 +111,13 @@ def from_file(file: GgufFile, width: int, context: int) -> dict[str, Any]:
     kind = file.get(f"{prefix}.{_TYPE}", str, "linear")
     factor = 1.0 if kind == "none" else positive(_FACTOR, positive("rope.scale_linear", 1.0))
     stretched = {"original_max_position_embeddings": positive(_ORIGINAL, context)}
-    if kind == "longrope" and factor == 1:
+    if "proportional" in family.ropes:
+        turning = [value for value in divisors(_DIVISORS) if value < _STILL / 2]
+        if len(set(turning)) != 1 or divisors(_DIVISORS)[: len(turning)] != turning:
+            raise file.error(_DIVISORS, "is not supported: its first pairs must turn alike")
+        rope |= {"rope_type": "proportional", "partial_rotary_factor": 2 * len(turning) / width}
+        return rope | ({} if turning[0] == 1 else {"factor": turning[0]})
+    if _LONGROPE["long_factor"] in file.entries and factor == 1:
         lists = {field: divisors(key) for field, key in _LONGROPE.items()}
     elif kind in ("none", "linear") and _DIVISORS in file.entries:
         values = [factor * value for value in divisors(_DIVISORS)]

@@ -2,23 +2,21 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from qsubclass.affine import FLOAT_DTYPES, Affine
+from qsubclass.affine import FLOAT_DTYPES
 from qsubclass.calibration.offload import trim_heap
 from qsubclass.checkpoints import skeleton
-from qsubclass.checkpoints.gguf import architectures, manifest, rope, vocabulary
+from qsubclass.checkpoints.gguf import architectures, manifest, vocabulary
+from qsubclass.checkpoints.gguf.reader import Reader
+from qsubclass.checkpoints.gguf.tensors import Route
 from qsubclass.checkpoints.loader import Loader
 from qsubclass.checkpoints.source import LayerInfo, Source
-from qsubclass.diagnostics import FallbackWarning, listed
-from qsubclass.formats.base import Matrix
+from qsubclass.diagnostics import FallbackWarning
 from qsubclass.formats.gguf import blocks
 from qsubclass.formats.gguf.reading import FLOAT_TYPES, GgufFile
 from qsubclass.storage.reading import CheckpointError
@@ -26,6 +24,7 @@ from qsubclass.storage.reading import CheckpointError
 
 class GgufSource(Source):
     format, holds_tokenizer = blocks.Gguf.name, True
+    advises_activations = True
 
     def __init__(self, file: Path) -> None:
         self.name, self.path = str(file), file
@@ -41,8 +40,7 @@ class GgufSource(Source):
         file = self.files
         ours, _ = manifest.from_metadata(file)
         values = architectures.from_metadata(file, ours.pop("model_type", None))
-        sizes = values["head_dim"], values["max_position_embeddings"]
-        values |= {"rope_parameters": rope.from_file(file, *sizes), "dtype": "float32"}
+        values["dtype"] = "float32"
         values |= vocabulary.token_ids(file, values["vocab_size"])
         config = skeleton.native_config(values | ours, file.path)
         if config.dtype not in FLOAT_DTYPES:
@@ -75,74 +73,28 @@ class GgufSource(Source):
     def read_into(self, loader: Loader) -> None:
         file, model, config = self.files, loader.model, loader.model.config
         prefix = f"{model.base_model_prefix}." if model.base_model is model else ""
-        found = _find(file, {prefix + name: t for name, t in loader.expected.items()}, config)
-        inflated: Counter[str] = Counter()
+        reader, inflated = Reader(file, config), Counter[str]()
+        found = {name: reader.find(prefix + name, like) for name, like in loader.expected.items()}
+        reader.check_all_found()  # so every shape is checked before any tensor is read
         for name, like in loader.expected.items():
-            if not (keys := found.get(prefix + name)):
+            route, pieces = Route(prefix + name, config), found[name]
+            if not pieces:
                 if name.endswith(".bias"):  # llama.cpp takes each one as optional
                     loader.add_float(name, torch.zeros(like.shape, device="cpu"), name)
-            elif affines := _matrices(file, keys, config, like):
-                matrices = (Matrix(one.map(lambda t: t.to(loader.device))) for one in affines)
-                loader.add_packed(name, partial(list, matrices), keys[0])
+            elif reader.stays_packed(route, pieces, like):
+                read = partial(reader.matrices, route, pieces, loader.device)
+                loader.add_packed(name, read, pieces[0].key, route.is_transposed)
             else:
-                inflated.update(file.types[k] for k in keys if file.types[k] not in FLOAT_TYPES)
-                loader.add_float(name, _join(map(file.read_float, keys), keys[0], config), keys[0])
+                inflated.update(
+                    kind for p in pieces if (kind := file.types[p.key]) not in FLOAT_TYPES
+                )
+                loader.add_float(name, reader.floats(route, pieces, like.shape), pieces[0].key)
         trim_heap()
         if inflated:
             counts = ", ".join(f"{count} in {kind}" for kind, count in inflated.most_common())
             warnings.warn(
-                f"{file.path}: some tensors are not on a grid (q - z) * s, so they become "
-                f"float and take more memory: {counts}.",
+                f"{file.path}: some tensors have a type with no kernel here, so they become float "
+                f"and take more memory: {counts}.",
                 FallbackWarning,
                 stacklevel=4,
             )
-
-
-def _find(file: GgufFile, expected: Mapping[str, Tensor], config: Any) -> dict[str, list[str]]:
-    """The keys of each tensor. Checks all their shapes before any is read."""
-    found = {}
-    for name, like in expected.items():
-        keys, shape = architectures.keys_of(name, config), list(like.shape)
-        if len(keys) > 1 and (fused := keys[0].replace("_gate_", "_gate_up_")) in file.entries:
-            keys = [fused]
-        if len(keys) > 1:
-            shape[-2] //= len(keys)
-        if not keys or (keys[0] not in file.entries and _is_optional(keys[0])):
-            continue
-        for key in keys:
-            file.entry(key)
-            if list(file.shapes[key]) != shape:
-                raise file.error(
-                    key, f"has shape {list(file.shapes[key])}, but the file's sizes need {shape}"
-                )
-        found[name] = keys
-    used = {architectures.HEAD, *rope.TENSORS, *(key for keys in found.values() for key in keys)}
-    if spare := listed(key for key in file.entries if key not in used):
-        raise CheckpointError(f"{file.path}: transformers' model has no place for {spare}")
-    return found
-
-
-def _is_optional(key: str) -> bool:
-    return key == architectures.HEAD or key.endswith(".bias") or key.startswith("cls")
-
-
-def _join(parts: Iterator[Tensor], key: str, config: Any) -> Tensor:
-    first, *others = parts
-    rows = torch.cat([first, *others], -2) if others else first
-    return architectures.reorder_rows(rows, key, config, back=True)
-
-
-def _matrices(file: GgufFile, keys: list[str], config: Any, like: Tensor) -> list[Affine] | None:
-    """The matrix, or one an expert, if it can stay packed."""
-    kind, *others = {file.types[key] for key in keys}
-    if others or kind not in blocks.TYPES or like.dim() == 1:
-        return None
-    rows = _join(map(file.read, keys), keys[0], config).flatten(0, -2)
-    try:
-        affine = blocks.decode(rows, blocks.TYPES[kind])
-    except ValueError as error:
-        raise file.error(keys[0], str(error)) from None
-    if affine is None:
-        return None
-    experts = (t.split(like.shape[-2]) for t in (affine.codes, affine.scales, affine.zeros))
-    return [replace(affine, codes=q, scales=s, zeros=z) for q, s, z in zip(*experts, strict=True)]

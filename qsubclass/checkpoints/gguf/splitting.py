@@ -19,6 +19,11 @@ def _by_case(digits: str, suffix: str = "") -> str:
     return words + digits + r"| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _BLANKS
 
 
+_WITH_MARKS = (
+    _SUFFIXES + "|" + _LEAD + r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*" + _BLANKS
+)
+
+
 class Rule(NamedTuple):
     patterns: tuple[str, ...]
     """Applied one after another; each match becomes a piece"""
@@ -29,10 +34,12 @@ class Rule(NamedTuple):
 _RULES = {
     "gpt-2 phi-2 mpt olmo": Rule((_GPT2,)),
     "smollm starcoder refact command-r": Rule((_DIGIT, _GPT2)),
-    "llama-bpe llama3 llama-v3": Rule((_by_words(r"\p{N}{1,3}"),), ignore_merges=True),
+    "llama-bpe llama3 llama-v3 falcon3 lfm2": Rule((_by_words(r"\p{N}{1,3}"),), ignore_merges=True),
     "smaug-bpe dbrx": Rule((_by_words(r"\p{N}{1,3}"),)),
     "qwen2 deepseek-r1-qwen stablelm2": Rule((_by_words(_DIGIT),)),
-    "tekken": Rule((_by_case(_DIGIT),), ignore_merges=True),
+    "qwen35": Rule((_WITH_MARKS,)),
+    "tekken pixtral": Rule((_by_case(_DIGIT),), ignore_merges=True),
+    "gpt-4o llama4": Rule((_by_case(r"\p{N}{1,3}", _SUFFIXES + "?"),)),
 }
 RULES = {name: rule for names, rule in _RULES.items() for name in names.split()}
 """For byte-level BPE, by `tokenizer.ggml.pre`. A rule's first name is the one that is written."""
@@ -81,15 +88,20 @@ def rule_name(spec: dict[str, Any]) -> str:
     rule = Rule(tuple(patterns), spec["model"]["ignore_merges"])
     if not spec["model"]["merges"] and not rule.ignore_merges:
         return "gpt-2"  # each byte is a token, wherever the text is split
-    if rule not in RULES.values():
+    # llama.cpp has some patterns with only one value of `ignore_merges`. A trained vocabulary's
+    # merges lead to each of its tokens, so the two nearly always agree.
+    alike = [name for name in RULES if RULES[name].patterns == rule.patterns]
+    if not alike:
         raise _unknown(steps)
-    return next(name for name in RULES if RULES[name] == rule)
+    return next((name for name in alike if RULES[name] == rule), alike[0])
 
 
 def adds_space(spec: dict[str, Any]) -> bool:
     """Whether a SentencePiece-style tokenizer.json puts a space before the text."""
     steps = _steps(spec["normalizer"]) + _steps(spec["pre_tokenizer"])
     replace = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
+    if steps[:1] == [replace] and [step.get("pattern") for step in steps[1:]] == [{"String": " "}]:
+        return False  # Gemma's, which splits at the spaces that it has just replaced
     if steps in ([replace], [{"type": "Prepend", "prepend": SPACE}, replace]):
         return len(steps) == 2
     if [(step.get("replacement"), step.get("split")) for step in steps] == [(SPACE, False)]:

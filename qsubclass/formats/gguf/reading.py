@@ -27,7 +27,37 @@ _SCALARS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 
 
-class GgufFile(TensorFiles):
+class Metadata:
+    """A file's keys and values."""
+
+    def __init__(self, path: Path, values: dict[str, Any]) -> None:
+        self.path, self._metadata = path, values
+
+    def is_array(self, key: str) -> bool:
+        return isinstance(self._metadata.get(key), list)
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._metadata
+
+    def get(self, key: str, kind: type, default: Any = None) -> Any:
+        """A metadata value of this type. Without a default, it must be there."""
+        value = self._metadata.get(key, default)
+        if value is None:
+            raise CheckpointError(f"{self.path}: the key {key!r} is missing")
+        if type(value) is not kind or (isinstance(value, float) and not math.isfinite(value)):
+            raise CheckpointError(
+                f"{self.path}: {key} must be one {kind.__name__}, not {value!r:.60}"
+            )
+        return value
+
+    def array(self, key: str, kind: type, default: list | None = None) -> list:
+        values = self.get(key, list, default)
+        if values and type(values[0]) is not kind:
+            raise CheckpointError(f"{self.path}: {key} must be an array of {kind.__name__}")
+        return values
+
+
+class GgufFile(Metadata, TensorFiles):
     """The metadata and tensors of one file, or of the shards that `llama-gguf-split` makes.
 
     A tensor of a block type is read as uint8 [..., bytes a row].
@@ -52,26 +82,6 @@ class GgufFile(TensorFiles):
                 if not shard.is_file():
                     raise CheckpointError(f"the shard {shard} is missing")
                 self._open(shard)
-
-    def __contains__(self, key: str) -> bool:
-        return key in self._metadata
-
-    def get(self, key: str, kind: type, default: Any = None) -> Any:
-        """A metadata value of this type. Without a default, it must be there."""
-        value = self._metadata.get(key, default)
-        if value is None:
-            raise CheckpointError(f"{self.path}: the key {key!r} is missing")
-        if type(value) is not kind or (isinstance(value, float) and not math.isfinite(value)):
-            raise CheckpointError(
-                f"{self.path}: {key} must be one {kind.__name__}, not {value!r:.60}"
-            )
-        return value
-
-    def array(self, key: str, kind: type, default: list | None = None) -> list:
-        values = self.get(key, list, default)
-        if values and type(values[0]) is not kind:
-            raise CheckpointError(f"{self.path}: {key} must be an array of {kind.__name__}")
-        return values
 
     def read(self, name: str) -> Tensor:
         entry = self.entry(name)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from qsubclass.bits import compact
 from qsubclass.diagnostics import require
 from qsubclass.formats.gguf.blocks import TYPES
 from qsubclass.formats.gguf.reading import FLOAT_TYPES
@@ -75,4 +76,4 @@ def write(
         writer.write_ti_data_to_file()
         for info, tensor in zip(tensors.values(), data, strict=True):
             tensor = tensor.detach().to("cpu", FLOAT_TYPES.get(info.type, torch.uint8))
-            writer.write_tensor_data(tensor.contiguous().view(torch.uint8).numpy())
+            writer.write_tensor_data(compact(tensor).view(torch.uint8).numpy())

@@ -23,7 +23,16 @@ from qsubclass.kernels.cpu.paths import CpuPath
 from qsubclass.storage.cache import cache_folder, cached
 
 SOURCES = Path(__file__).parent / "csrc"
-ARITHMETIC = ("even_tiles", "table_tiles", "linear", "attention", "dense", "lookup", "rounding")
+ARITHMETIC = (
+    "even_tiles",
+    "table_tiles",
+    "linear",
+    "attention",
+    "dense",
+    "lookup",
+    "rounding",
+    "gemm",
+)
 """The units that know nothing of torch"""
 # No -ffast-math: the kernels rely on NaN and on exact rounding.
 FLAGS = ("-std=c++17", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-ffp-contract=fast")

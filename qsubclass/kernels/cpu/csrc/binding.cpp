@@ -423,6 +423,7 @@ STABLE_TORCH_LIBRARY_IMPL(qsubclass, CPU, library) {
   library.impl("merged_wide_linear", TORCH_BOX(&merged_wide_linear));
   library.impl("wide_grouped_linear", TORCH_BOX(&wide_grouped_linear));
   library.impl("wide_embedding", TORCH_BOX(&wide_embedding));
+  library.impl("gemm", TORCH_BOX(&checked_gemm));
   library.impl("round_columns", TORCH_BOX(&checked_round_columns));
 }
 

@@ -1,4 +1,4 @@
-// The torch side of the solver's op. Everything that rounding.cpp assumes is checked here.
+// The torch side of the solver's ops. All that rounding.cpp and gemm.cpp assume is checked here.
 #pragma once
 
 #include "binding.h"
@@ -38,6 +38,31 @@ inline Tensor checked_round_columns(const Tensor& values, const Tensor& anchors,
   p.errors = p.levels + count * n, p.chosen = p.errors + count * n;
   if (n) round_columns(p, torch_threads());
   return results;
+}
+
+inline void checked_gemm(const Tensor& total, const Tensor& a, const Tensor& b, double alpha,
+                         bool overwrite) {
+  bool valid = true;
+  for (const Tensor* t : {&total, &a, &b})
+    valid &= t->is_cpu() && t->scalar_type() == ScalarType::Float && t->dim() == 2 &&
+             t->numel() > 0 && t->const_data_ptr();
+  if (!valid || a.size(1) != b.size(0) || total.size(0) != a.size(0) || total.size(1) != b.size(1) ||
+      (total.stride(1) != 1 && total.size(1) > 1))
+    throw std::runtime_error(
+        "qsubclass::gemm: total [M, N] with contiguous rows, a [M, K] and b [K, N] must be Float, "
+        "on the CPU and not empty");
+  gemm({static_cast<const float*>(a.const_data_ptr()),
+        static_cast<const float*>(b.const_data_ptr()),
+        static_cast<float*>(total.mutable_data_ptr()),
+        {a.stride(0), a.stride(1)},
+        {b.stride(0), b.stride(1)},
+        total.stride(0),
+        a.size(0),
+        b.size(1),
+        a.size(1),
+        float(alpha),
+        overwrite},
+       torch_threads());
 }
 
 }  // namespace qsubclass

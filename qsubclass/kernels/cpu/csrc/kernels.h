@@ -104,6 +104,16 @@ struct Dense {
   int64_t m, n, k;
 };
 
+// c[m, n] = or += alpha * a[m, k] @ b[k, n], in float32, for sizes above 0. Strides are in elements.
+struct Gemm {
+  const float *a, *b;
+  float* c;
+  int64_t a_strides[2], b_strides[2], c_stride;
+  int64_t m, n, k;
+  float alpha;
+  bool overwrite;
+};
+
 constexpr int kScaleBytes = 2;  // m and e, for a scale of (64 + m) * 2^e
 
 // A [batch, heads, positions, last] array. The strides are in elements; the last is 1.
@@ -155,6 +165,7 @@ void expand(const Problem& problem, const Weight& weight, int64_t first, int64_t
             const ThreadPool& pool);
 void lookup(const Lookup& problem, const ThreadPool& pool);
 void dense_linear(const Dense& problem, const ThreadPool& pool);
+void gemm(const Gemm& problem, const ThreadPool& pool);
 void decode_attention(const Attention& problem, const ThreadPool& pool);
 void round_columns(const Rounding& problem, const ThreadPool& pool);
 
