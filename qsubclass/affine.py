@@ -202,11 +202,7 @@ class Affine:
 
     def stored_values(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The same as the inputs meet it after any rotation. `dtype` is float32 or better."""
-        if self.type is None:
-            levels = self.codes.to(dtype)
-        else:
-            table = self.type.table(self.codes.device).to(dtype)
-            levels = table.index_select(0, self.codes.flatten().int()).view(self.codes.shape)
+        levels = (self.type.values_of(self.codes) if self.type else self.codes).to(dtype)
         zeros, scales = self.zeros.to(dtype), self.scales.to(dtype)
         if self.g_idx is not None:
             weight = (levels - zeros[:, self.g_idx]) * scales[:, self.g_idx]

@@ -9,17 +9,18 @@ from torch import nn
 from qsubclass.affine import FLOAT_DTYPES, check_grid
 from qsubclass.calibration.batches import Call
 from qsubclass.checkpoints import open_sink, open_source
+from qsubclass.checkpoints.conversions import warn_of_unused
 from qsubclass.checkpoints.folders import HUB_OPTIONS
 from qsubclass.checkpoints.mapping import unmap_
 from qsubclass.checkpoints.streaming import open_stream
-from qsubclass.diagnostics import listed, require
+from qsubclass.diagnostics import listed, one_device, require
 from qsubclass.generation.sampling import sampler_for
 from qsubclass.integrations import peft
 from qsubclass.layouts import Layout
 from qsubclass.layouts.base import Activations
 from qsubclass.layouts.tiled import TensorCoreTiledLayout
 from qsubclass.methods.gptq import gptq_int4
-from qsubclass.models.info import is_pretrained, untie_config_
+from qsubclass.models.info import is_pretrained, processor_of, untie_config_
 from qsubclass.pipeline.memory import machine_memory
 from qsubclass.pipeline.merge import MergeReport
 from qsubclass.pipeline.plan import Filter
@@ -52,8 +53,9 @@ def quantize_(
         filter_fn: `filter_fn(module, name)` says which layers to quantize. It may pick heads.
         device: Where the products, Hessians and solver run. By default, where each weight is.
         calibration: An iterable of tensors, tuples or dicts, each one call of the model; or a
-            MultiTensor, or a tuple or dict of them. Without it, a generative language model
-            samples its own text, and any other gets GPTQ's data-free solution, with a warning.
+            MultiTensor, or a tuple or dict of them; or a function that uses the model, such as
+            `lambda: encoder.encode(texts)`, whose calls are recorded. Without it, a generative
+            language model samples its own text, and any other gets GPTQ's data-free solution.
         tokenizer: With it, `calibration` is text: a file's path, strings or conversations.
         memory: The CPU memory that the process may use, in bytes or as in "12GiB". Activations
             that would exceed it wait on disk. A run that cannot fit is refused at the start.
@@ -65,6 +67,7 @@ def quantize_(
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     model = unwrapped(model)
+    _check_plain(model)
     options = Options(device, calibration, tokenizer, memory, work_dir, Ranks(process_group))
     report = run(model, config, filter_fn, options, sampler_for(model, options.memory))
     if is_pretrained(inner := peft.base_model(model)):
@@ -73,8 +76,17 @@ def quantize_(
     return report
 
 
+def _check_plain(model: nn.Module) -> None:
+    """compressed-tensors' reader leaves hooks, scales and offloaded tensors in the layers."""
+    if any(hasattr(module, "quantization_scheme") for module in model.modules()):
+        raise ValueError(
+            "compressed-tensors has quantized this model, and its layers are no longer plain. To "
+            "quantize such a checkpoint again, call qsubclass.quantize_pretrained(folder, config)."
+        )
+
+
 def _enable_saving(model: Any) -> None:
-    from qsubclass.integrations.transformers import enable_saving  # which imports transformers
+    from qsubclass.integrations.transformers_quantizer import enable_saving  # imports transformers
 
     enable_saving(model)
 
@@ -135,6 +147,7 @@ def quantize_pretrained(
         )
         model = source.skeleton(dtype, model_class, **options).eval()
         source.check_quantizable()
+        warn_of_unused(model, source.files, source.unused(model))
         stream = open_stream(model, source)
     report = run(model, config, filter_fn, how, stream=stream)
     _enable_saving(model)
@@ -177,24 +190,13 @@ def from_pretrained(
     require("transformers", "transformers")
     if activations not in (None, "int8"):
         raise ValueError(f'activations must be None or "int8", not {activations!r}')
-    where = _one_device(options.pop("device_map", device))
+    where = one_device(options.pop("device_map", device))
     trust = {"trust_remote_code": trust_remote_code, "allow_ambiguous_zeros": allow_ambiguous_zeros}
     source = open_source(path_or_name, gguf_file, **trust, **_hub_options(options))
     source.check_quantized()
     model = source.load(dtype, where, layout, model_class, activations=activations, **options)
     _enable_saving(model)
     return model
-
-
-def _one_device(device: Any) -> torch.device:
-    """From `device=`, or from transformers' `device_map=`."""
-    if isinstance(device, dict):
-        if len(set(device.values())) != 1 or "disk" in device.values():
-            raise ValueError(f"device_map must name one device, not {device!r:.200}")
-        device = next(iter(device.values()))
-    if device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    return torch.empty(0, device="cpu" if device is None else device).device
 
 
 def save_pretrained(
@@ -217,9 +219,12 @@ def save_pretrained(
             default, compressed-tensors where that holds the model, and otherwise our own.
         max_shard_size: In bytes. A GGUF file is never split.
         tokenizer: Is saved too. A GGUF file needs one, and by default takes the one that lies
-            where the model was loaded from.
+            where the model was loaded from. The processor of a speech or vision model is saved too.
     """
-    open_sink(format, peft.without_wrapper(model), tokenizer).save(path, max_shard_size)
+    sink = open_sink(format, peft.without_wrapper(model), tokenizer)
+    if not sink.needs_tokenizer:
+        sink.processor = processor_of(sink.model)
+    sink.save(path, max_shard_size)
 
 
 def compile_(model: nn.Module, *, cache_dtype: torch.dtype | None = None, **options: Any) -> None:

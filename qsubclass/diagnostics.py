@@ -96,6 +96,17 @@ def usable_device(device: Any, refusal: str = "device={!r} cannot be used") -> t
         raise ValueError(f"{refusal.format(device)}: {first_line(error)}") from None
 
 
+def one_device(device: Any) -> torch.device:
+    """From `device=`, or from transformers' `device_map=`."""
+    if isinstance(device, dict):
+        if len(set(device.values())) != 1 or "disk" in device.values():
+            raise ValueError(f"device_map must name one device, not {device!r:.200}")
+        device = next(iter(device.values()))
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    return torch.empty(0, device="cpu" if device is None else device).device
+
+
 def table(rows: Sequence[Sequence[str]], left: Container[int]) -> list[str]:
     """Lines of aligned cells. Columns other than those in `left` are set flush right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -72,8 +72,17 @@ class NumberType:
         floats = groups if self.code == "floats" else self.blocks(k)
         return floats * (1 + self.has_offsets), groups * {"floats": 0, "pairs": 2}.get(self.code, 1)
 
-    def table(self, device: torch.device) -> Tensor:
-        return torch.as_tensor(self.levels, dtype=torch.float32, device=device)
+    def values_of(self, codes: Tensor) -> Tensor:
+        """T[codes], in float32."""
+        return values_at(self.levels, codes)
+
+
+def values_at(table: tuple[float, ...], codes: Tensor) -> Tensor:
+    if type(codes) is Tensor:
+        values = torch.tensor(table, dtype=torch.float32, device=codes.device)
+    else:  # while an exported program is lowered, its graph can gain no constant
+        values = torch.cat([codes.new_full((1,), value, dtype=torch.float32) for value in table])
+    return values.index_select(0, codes.flatten().int()).view(codes.shape)
 
 
 def _whole(low: int, end: int) -> tuple[float, ...]:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from qsubclass.affine import Affine, group_count, spread_outer
-from qsubclass.number_types import NumberType, nearest_place
+from qsubclass.number_types import NumberType, nearest_place, values_at
 
 
 class StoredScales(NamedTuple):
@@ -59,7 +59,7 @@ def decode(type: NumberType, codes: Tensor, stored: StoredScales, group_size: in
     zeros = lows = None
     if type.code in ("e4m3", "e8m0"):
         known = (*type.factors, *[float("nan")] * (256 - len(type.factors)))
-        scales = torch.as_tensor(known, dtype=torch.float32, device=data.device)[data.long()]
+        scales = values_at(known, data)
     elif type.code == "pairs":
         scales, lows = data[:, 0::2].float(), data[:, 1::2].float()
     elif type.code == "nibbles":

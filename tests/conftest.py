@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -35,6 +36,14 @@ def fresh_state():
     """Each test starts from the same seed, and sees its own one-time warnings."""
     torch.manual_seed(0)
     diagnostics._warned.clear()
+    _undo_the_loader_import()
+
+
+def _undo_the_loader_import():
+    """Many tests need transformers' own reader, which importing that module takes over."""
+    if sys.modules.pop("qsubclass.integrations.transformers", None):
+        base = sys.modules["transformers"].PreTrainedModel
+        base.from_pretrained = vars(base)["from_pretrained"].__wrapped__
 
 
 @pytest.fixture(scope="session")

@@ -4,11 +4,13 @@ import os
 import runpy
 import subprocess
 import sys
+import wave
 from pathlib import Path
 
 import pytest
 import torch
 import transformers as hf
+from families import whisper
 from reference import byte_tokenizer, tiny_llama
 
 pytestmark = pytest.mark.compiles
@@ -63,6 +65,34 @@ def test_a_reranker_runs_from_cpp(tmp_path, monkeypatch, capsys):
     with torch.enable_grad():
         runpy.run_path(str(ROOT / "tutorials" / "09_run_from_cpp.py"), run_name="__main__")
     assert len(set(capsys.readouterr().out.splitlines()[-1].split())) == 4
+
+
+@pytest.mark.slow
+def test_a_sentence_encoder_is_packed_in_a_new_process(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("sentence_transformers")
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+    hf.BertModel(hf.BertConfig(256, num_hidden_layers=1, **sizes)).save_pretrained(tmp_path)
+    byte_tokenizer(pad_token="!", model_max_length=32).save_pretrained(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["", str(tmp_path)])
+    runpy.run_path(str(ROOT / "tutorials" / "10_sentence_encoder.py"), run_name="__main__")
+    assert "7 weights are packed" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_whisper_is_packed_in_a_new_process(tmp_path, monkeypatch, capsys):
+    model = whisper()
+    model.generation_config.update(max_length=6, suppress_tokens=[], begin_suppress_tokens=[])
+    model.save_pretrained(tmp_path)
+    hf.WhisperFeatureExtractor(8, hop_length=800, chunk_length=1).save_pretrained(tmp_path)
+    vocabulary = {"<|endoftext|>": 0} | {chr(0x100 + number): number for number in range(1, 95)}
+    hf.WhisperTokenizer(vocabulary | {"<|notimestamps|>": 95}, []).save_pretrained(tmp_path)
+    for number in range(3):
+        with wave.open(str(tmp_path / f"{number}.wav"), "wb") as clip:
+            clip.setparams((1, 2, 16_000, 0, "NONE", ""))
+            clip.writeframes((3000 * torch.randn(8000)).short().numpy().tobytes())
+    monkeypatch.setattr(sys, "argv", ["", str(tmp_path), str(tmp_path)])
+    runpy.run_path(str(ROOT / "tutorials" / "11_speech.py"), run_name="__main__")
+    assert "Packed:" in capsys.readouterr().out
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from collections import UserDict
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +26,8 @@ class Call:
 
     args: tuple
     kwargs: dict[str, Any]
+    entry: str = ""
+    """The submodule that is called, if not the model itself"""
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,21 +37,28 @@ class Batch:
     index: int
     args: tuple
     kwargs: dict[str, Any]
+    entry: str = ""
 
     def named(self, model: nn.Module) -> dict[str, Any]:
-        """The arguments by the names that the model's forward gives them."""
+        """The arguments by the names that the forward gives them, or that a dict of them does."""
         try:
-            parameters = list(inspect.signature(model.forward).parameters.values())
+            parameters = list(
+                inspect.signature(model.get_submodule(self.entry).forward).parameters.values()
+            )
         except (TypeError, ValueError):
             parameters = []
         names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
         names += [f"argument {i}" for i in range(len(names), len(self.args))]
-        return dict(zip(names, self.args, strict=False)) | self.kwargs
+        named: dict[str, Any] = {}
+        for name, value in (*zip(names, self.args, strict=False), *self.kwargs.items()):
+            has_mask = isinstance(value, dict) and "attention_mask" in value
+            named |= {str(key): item for key, item in value.items()} if has_mask else {name: value}
+        return named
 
     def signature(self) -> Hashable:
         """Equal for two batches only if they differ in nothing but their tensors' values."""
         leaves, structure = pytree.tree_flatten((self.args, self.kwargs))
-        described: list[Any] = [str(structure)]
+        described: list[Any] = [str(structure), self.entry]
         for leaf in leaves:
             if isinstance(leaf, Tensor) and not leaf.is_nested:
                 first = next(i for i, other in enumerate(leaves) if other is leaf)
@@ -75,8 +85,10 @@ def read_batches(calibration: Any) -> list[Batch]:
     batches: list[Batch] = []
     for item in calibration:
         args, kwargs = _arguments(item, len(batches))
+        entry = item.entry if isinstance(item, Call) else ""
         for lane in range(max(1, lane_count(tensors_in((args, kwargs))))):
-            batches.append(Batch(len(batches), *copied(lane_of((args, kwargs), lane), "cpu")))
+            own_args, own_kwargs = copied(lane_of((args, kwargs), lane), "cpu")
+            batches.append(Batch(len(batches), own_args, own_kwargs, entry))
     return batches
 
 
@@ -96,15 +108,31 @@ def copied(tree: Any, device: torch.device | str) -> Any:
     return pytree.tree_map_only(Tensor, copy, tree)
 
 
+def with_plain_dicts(tree: Any) -> Any:
+    """With a dict for each `BatchEncoding` and the like, which would hide its tensors."""
+    return pytree.tree_map_only(UserDict, lambda mapping: with_plain_dicts(dict(mapping)), tree)
+
+
+def _as_a_batch(fields: dict[str, Any]) -> dict[str, Any]:
+    """A row of a tokenized dataset is a batch of one."""
+    ids = fields.get("input_ids")
+    if type(ids) is not Tensor or ids.dim() != 1:
+        return fields
+    return {
+        name: value[None] if isinstance(value, Tensor) else value for name, value in fields.items()
+    }
+
+
 def _arguments(item: Any, index: int) -> tuple[tuple, dict[str, Any]]:
     args: tuple = ()
     kwargs = {}
     if isinstance(item, Call):
         args, kwargs = item.args, item.kwargs
     elif isinstance(item, Mapping):
-        kwargs = dict(item)
+        kwargs = _as_a_batch(dict(item))
     else:
         args = tuple(item) if isinstance(item, tuple | list) else (item,)
+    args, kwargs = with_plain_dicts((args, kwargs))
     leaves = pytree.tree_leaves((args, kwargs))
     if not any(isinstance(leaf, Tensor) for leaf in leaves):
         if any(isinstance(leaf, str) for leaf in leaves):

@@ -4,6 +4,7 @@ import copy
 import types
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
 
@@ -99,7 +100,7 @@ class Forward(TorchFunctionMode):
         torch.default_generator.manual_seed(self.batches[0].index)  # a reference draws the same
         try:
             with self:
-                self.scheduler.model(*args, **kwargs)
+                self.scheduler.model.get_submodule(self.batches[0].entry)(*args, **kwargs)
             if self._deferred is not None:
                 self._finish_deferred(None, can_wait=True)
         except Exception as error:
@@ -126,7 +127,7 @@ class Forward(TorchFunctionMode):
             args, kwargs = pytree.tree_map(_own_copy, copied((batch.args, batch.kwargs), device))
             if hasattr(model, "config"):
                 kwargs |= {key: False for key in _KEEPS_EVERY_LAYER if kwargs.get(key)}
-            tokens.tag_inputs(Batch(batch.index, args, kwargs).named(model), time_first)
+            tokens.tag_inputs(replace(batch, args=args, kwargs=kwargs).named(model), time_first)
             for tensor in tensors_in((args, kwargs)):
                 self.offloader.track(tensor, [])
             calls.append((args, kwargs))

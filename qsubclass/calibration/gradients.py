@@ -7,7 +7,7 @@ other it is the outputs' relative squared error, and g comes from random signs.
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -89,14 +89,14 @@ def measure_gradients(
     with eagerly(model), settings_kept(), torch.enable_grad():
         for batch in batches:
             args, kwargs = copied((batch.args, batch.kwargs), home)
-            tokens.tag_inputs(Batch(batch.index, args, kwargs).named(model), False)
+            tokens.tag_inputs(replace(batch, args=args, kwargs=kwargs).named(model), False)
             torch.default_generator.manual_seed(batch.index)
             # A new one each time: a buffer that is written in place joins this batch's graph.
             sandbox = mode.sandbox = Sandbox(model)
             mode.batch = batch.index
             with sandbox.entered(sandbox.fork()), saved_within(budget):
                 with mode:
-                    result = model(*args, **kwargs)
+                    result = model.get_submodule(batch.entry)(*args, **kwargs)
                 outputs, seeds, rows = _seeds(result, generator)
                 torch.autograd.grad(outputs, mode.source, seeds)
             mode.found.outputs += rows

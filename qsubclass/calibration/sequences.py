@@ -45,7 +45,8 @@ def advice(model: Any, batch: Batch) -> str:
 
 def _lacks_decoder_inputs(model: Any, batch: Batch) -> bool:
     return (
-        getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+        not batch.entry
+        and getattr(getattr(model, "config", None), "is_encoder_decoder", False)
         and hasattr(model, "generate")
         and "decoder_input_ids" in inspect.signature(model.forward).parameters
         and all(batch.named(model).get(name) is None for name in _DECODER_INPUTS)

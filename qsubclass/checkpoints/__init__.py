@@ -15,6 +15,7 @@ from qsubclass.checkpoints.source import Source
 from qsubclass.diagnostics import require
 from qsubclass.formats import DEFAULT, UnfitError, format_named
 from qsubclass.formats.native import Native
+from qsubclass.runtimes.transformers import Transformers
 from qsubclass.storage.reading import PathLike
 
 # By name, since one needs an optional package.
@@ -53,7 +54,9 @@ def open_sink(
     """
     if format is None:
         try:
-            return open_sink(DEFAULT, model, tokenizer, tensors)
+            sink = open_sink(DEFAULT, model, tokenizer, tensors)
+            sink.readers = [Transformers.title]
+            return sink
         except UnfitError:
             format = Native.name
     cls = sink_class(format)

@@ -116,11 +116,14 @@ class Converter(Conversions):
             yield from ((result, value, first) for result, value in results.items())
 
 
-def warn_of_unused(model: Any, files: TensorFiles, keys: Iterable[str]) -> None:
-    """Name those of `keys` that the model has no place for, such as a multi-token predictor's."""
+def unused(model: Any, keys: Iterable[str]) -> list[str]:
+    """Those of `keys` that the model has no place for, such as a multi-token predictor's."""
     table = Conversions(model)
-    unused = (k for k in keys if table.rename(k)[0] not in table.expected and not is_obsolete(k))
-    if names := listed(unused):
+    return [k for k in keys if table.rename(k)[0] not in table.expected and not is_obsolete(k)]
+
+
+def warn_of_unused(model: Any, files: TensorFiles, keys: Iterable[str]) -> None:
+    if names := listed(unused(model, keys)):
         warnings.warn(
             f"{files.path}: a {type(model).__name__} does not use {names}, so what is saved of it "
             "will lack them",

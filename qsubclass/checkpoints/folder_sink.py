@@ -71,7 +71,7 @@ class FolderSink(Sink):
 
     def nbytes(self) -> int:
         metadata = json.dumps(json.dumps(self._irregular))
-        return safetensors_bytes(self._floats, self._slots()) + len(metadata)
+        return safetensors_bytes({**self._floats, **self.extras}, self._slots()) + len(metadata)
 
     def budget(self, size: int, float_dtype: torch.dtype) -> int:
         """`gptq_auto` counts each parameter once, as codes and 16-bit scales. The header and the
@@ -85,9 +85,10 @@ class FolderSink(Sink):
         return room * _SMALLEST_GROUP // (_SMALLEST_GROUP + 1) if zeros else room
 
     def write(self, folder: Path, max_shard_size: int) -> None:
-        model, format, stored = self.model, self.format, dict(self._floats)
+        format, stored = self.format, {**self._floats, **self.extras}
         encoded = self._encode()
-        settings = format.config(encoded, list(self._saved.float_modules))
+        copied = (key.removesuffix(".weight") for key, t in self.extras.items() if t.dim() == 2)
+        settings = format.config(encoded, [*self._saved.float_modules, *copied])
         for objection in self.objections:
             settings |= objection.cure
         for layer, parts in encoded.items():
@@ -96,9 +97,7 @@ class FolderSink(Sink):
         metadata = {IRREGULAR_KEY: json.dumps(manifest)} if self._irregular else {}
 
         side = {format.side_config: settings} if format.side_config else {}
-        write_folder(
-            folder, model, self.tokenizer, settings, stored, metadata, max_shard_size, side
-        )
+        write_folder(folder, self, settings, stored, metadata, max_shard_size, side)
 
     def _encode(self) -> dict[Layer, dict[str, Tensor]]:
         matrices = [m for w in self._weights for _ in w.stored for m in each_matrix(w.tensor)]

@@ -1,5 +1,6 @@
 """A transformers folder, here or on the Hugging Face Hub: float, or in any folder format."""
 
+import copy
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,11 +16,13 @@ from qsubclass.checkpoints.source import LayerInfo, Source
 from qsubclass.diagnostics import require
 from qsubclass.formats import format_of, native
 from qsubclass.formats.base import FolderReader, Stored
-from qsubclass.models import upstream
 from qsubclass.storage.reading import CheckpointError, PathLike, TensorFiles, read_json
 
 
 class FolderSource(Source):
+    given_config: Any = None
+    """A config that stands in for the folder's"""
+
     def __init__(
         self,
         name: PathLike,
@@ -54,13 +57,17 @@ class FolderSource(Source):
         file = self.path / folders.CONFIG
         values = read_json(file)
         transformers = require("transformers", "transformers")
-        if self._trusted and "auto_map" in values:
+        if self.given_config is not None:
+            config = copy.deepcopy(self.given_config)
+            config.architectures = values.get("architectures")
+        elif self._trusted and "auto_map" in values:
             config = transformers.AutoConfig.from_pretrained(self.path, trust_remote_code=True)
         else:
             config = skeleton.native_config(values, file)
         for holder in (config, config.get_text_config()):
             for key in folders.CONFIG_KEYS:  # or transformers and peft would look for their layers
                 vars(holder).pop(key, None)
+            folders.remove_guard_(vars(holder))
         return config
 
     def tokenizer(self) -> Any:
@@ -83,6 +90,10 @@ class FolderSource(Source):
         )
         if model.can_generate() and (file := self.path / folders.GENERATION_CONFIG).is_file():
             model.generation_config = type(model.generation_config).from_dict(read_json(file))
+        elif model.can_generate():  # an older folder has its settings for sampling in config.json
+            generation, values = model.generation_config, read_json(self.path / folders.CONFIG)
+            known = (key for key in vars(generation) if not key.startswith(("_", "transformers")))
+            generation.update(**{key: values[key] for key in known if values.get(key) is not None})
         model.name_or_path = model.config.name_or_path = self.name
         return model
 
@@ -113,10 +124,17 @@ class FolderSource(Source):
             layers.append(LayerInfo(name, (header.n, header.k), header.scheme, size))
         return layers
 
-    def warn_of_unused(self, model: Any) -> None:
-        # Loading has warned of the others already.
-        passed_over = [key for key in self.files.entries if upstream.may_be_spare(model, key)]
-        conversions.warn_of_unused(model, self.files, passed_over)
+    def unused(self, model: Any) -> list[str]:
+        if self.format == native.KEY:
+            return native.SavedModule(self.files).buffers
+        quantized = set(self._format.modules(self.files)) if self._format else set()
+        floats = (
+            key
+            for key in self.files.entries
+            if key.partition(".weight")[0] not in quantized
+            and key.rpartition(".")[0] not in quantized
+        )
+        return conversions.unused(model, floats)
 
 
 def _check_depth(values: dict[str, Any], limit: int, file: Path) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from qsubclass.checkpoints import folders
+from qsubclass.checkpoints.sink import Sink
 from qsubclass.diagnostics import require
 from qsubclass.models import info, upstream
 from qsubclass.storage import writing
@@ -16,8 +17,7 @@ from qsubclass.storage import writing
 
 def write_folder(
     folder: Path,
-    model: Any,
-    tokenizer: Any,
+    sink: Sink,
     settings: dict[str, Any],
     tensors: dict[str, Tensor],
     metadata: dict[str, str],
@@ -25,17 +25,19 @@ def write_folder(
     more_json: Mapping[str, Any] | None = None,
 ) -> None:
     """`settings` is the quantization config. What is there is replaced only on success."""
+    model, tokenizer = sink.model, sink.tokenizer
     replaced = (*folders.CHECKPOINT_FILES, *_tokenizer_files(tokenizer, folder))
     with writing.replacing_files(folder, replaced) as scratch:
-        _write_configs(scratch, model, settings)
+        _write_configs(scratch, model, settings, sink.stops_transformers)
         for name, values in (more_json or {}).items():
             writing.write_json(scratch / name, values)
         _write_shards(scratch, tensors, metadata, max_shard_size)
         if upstream.has_own_code(model):
             code = require("transformers.dynamic_module_utils", "transformers")
             code.custom_object_save(model, scratch)
-        if tokenizer is not None:
-            tokenizer.save_pretrained(scratch)
+        for companion in (sink.processor, tokenizer):
+            if companion is not None:
+                companion.save_pretrained(scratch)
 
 
 def _tokenizer_files(tokenizer: Any, folder: Path) -> tuple[str, ...]:
@@ -47,14 +49,14 @@ def _tokenizer_files(tokenizer: Any, folder: Path) -> tuple[str, ...]:
     return folders.TEMPLATES if is_home else folders.TOKENIZER
 
 
-def _write_configs(folder: Path, model: Any, settings: dict[str, Any]) -> None:
+def _write_configs(folder: Path, model: Any, settings: dict[str, Any], guarded: bool) -> None:
     config = copy.deepcopy(model.config)
     for holder in (config, config.get_text_config()):
         for key in folders.CONFIG_KEYS:
             vars(holder).pop(key, None)
     config.architectures, config.dtype = [type(model).__name__], model.dtype
     info.untie_config_(model, config)
-    values = json.loads(config.to_json_string())
+    values = json.loads(config.to_json_string()) | (folders.GUARD if guarded else {})
     writing.write_json(folder / folders.CONFIG, {**values, folders.CONFIG_KEYS[0]: settings})
     if model.can_generate():
         file = folder / folders.GENERATION_CONFIG

@@ -35,6 +35,14 @@ TOKENIZER = (
     *("vocab.json", "vocab.txt", "merges.txt", "normalizer.json"),
 )
 HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
+GUARD = {"transformers_weights": "this needs qsubclass: import qsubclass.integrations.transformers"}
+"""In a config, this stops a transformers that would misread the folder. Its error quotes it."""
+
+
+def remove_guard_(config: dict[str, Any]) -> None:
+    for key, text in GUARD.items():
+        if config.get(key) == text:
+            del config[key]
 
 
 def find_gguf(source: PathLike) -> Path | None:

@@ -39,9 +39,9 @@ def stored_names(model: Any, saved: SavedModule) -> dict[str, str]:
     Raises if it lacks one of the body's, or has any that its own class has no place for.
     """
     expected, prefix, shapes = model.state_dict(), f"{model.base_model_prefix}.", saved.shapes()
-    found, spare = {}, []
+    found, spare, rename = {}, [], upstream.Conversions(model).rename
     for key in shapes:
-        spellings = (key, key.removeprefix(prefix), prefix + key)
+        spellings = (key, key.removeprefix(prefix), prefix + key, rename(key)[0])
         if name := next((name for name in spellings if name in expected), None):
             found[name] = key
         else:

@@ -29,11 +29,14 @@ def stored_tensors(model: Any, tensors: Any) -> dict[str, Tensor]:
 
 
 class NativeSink(Sink):
+    stops_transformers = True
+
     def prepare(self) -> None:
         self.objections, self._stored = [], stored_tensors(self.model, self.tensors)
 
     def nbytes(self) -> int:
-        floats, slots, manifest = {}, {}, 100
+        floats, slots = dict(self.extras), {}
+        manifest = 100 + len(json.dumps(json.dumps(list(self.extras))))
         for name, tensor in self._stored.items():
             if not isinstance(tensor, AffineQuantizedTensor):
                 floats[name] = tensor
@@ -55,8 +58,6 @@ class NativeSink(Sink):
         return size - (self.nbytes() - counted)
 
     def write(self, folder: Path, max_shard_size: int) -> None:
-        tensors, metadata = native.encode(self._stored)
+        tensors, metadata = native.encode(self._stored, self.extras)
         settings = {"quant_method": native.KEY}
-        write_folder(
-            folder, self.model, self.tokenizer, settings, tensors, metadata, max_shard_size
-        )
+        write_folder(folder, self, settings, tensors, metadata, max_shard_size)

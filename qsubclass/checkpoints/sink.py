@@ -1,8 +1,9 @@
 """What a sink is: one model on its way into one format."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, ClassVar
 
 import torch
@@ -12,6 +13,7 @@ from qsubclass import runtimes
 from qsubclass.formats.base import Format
 from qsubclass.models.info import is_pretrained
 from qsubclass.runtimes import Objection
+from qsubclass.runtimes.transformers import Transformers
 from qsubclass.storage.reading import PathLike
 from qsubclass.tensor import AffineQuantizedTensor, modules
 
@@ -27,6 +29,11 @@ class Sink(ABC):
     """The one file that it writes into a folder, if it is one"""
     needs_tokenizer: ClassVar[bool] = False
     objections: list[Objection]
+    readers: Collection[str] | None = None
+    """The titles of the runtimes that the user has in mind; None for all that read the format"""
+    processor: Any = None
+    extras: Mapping[str, Tensor] = MappingProxyType({})
+    """A source's tensors that the model does not use, to be stored as they are. Not in GGUF."""
 
     def __init__(
         self, format: type[Format], model: Any, tokenizer: Any, tensors: Mapping[str, Tensor] | None
@@ -67,7 +74,15 @@ class Sink(ABC):
         """What is there is replaced only on success."""
 
     def warn(self) -> None:
-        runtimes.warn_of(self.format.name, self.objections)
+        wanted = (x for x in self.objections if self.readers is None or x.runtime in self.readers)
+        runtimes.warn_of(self.format.name, wanted)
+
+    @property
+    def stops_transformers(self) -> bool:
+        """Whether its own reader would crash on the folder, or misread it."""
+        return any(
+            x.fatal and not x.cure and x.runtime == Transformers.title for x in self.objections
+        )
 
     def save(self, path: PathLike, max_shard_size: int = 5 * 10**9) -> None:
         if type(max_shard_size) is not int or max_shard_size < 1:

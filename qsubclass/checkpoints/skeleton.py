@@ -42,6 +42,9 @@ def from_config(
         setattr(config, key, value)
 
     model_class = model_class or _model_class(config, trust_remote_code, file)
+    text = config.get_text_config()  # a class for text alone takes that part of a multimodal model
+    if type(text) is getattr(model_class, "config_class", None):
+        text.dtype, text.architectures, config = config.dtype, config.architectures, text
     if hasattr(model_class, "from_config"):  # an Auto class
         construct, how["trust_remote_code"] = model_class.from_config, trust_remote_code
     else:

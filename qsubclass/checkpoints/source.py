@@ -108,8 +108,9 @@ class Source(ABC):
                 "from the float model if there is one."
             )
 
-    def warn_of_unused(self, model: Any) -> None:  # noqa: B027
-        """Name the tensors that `model` passed over as it loaded, and so cannot save again."""
+    def unused(self, model: Any) -> list[str]:
+        """The float tensors that `model` passes over as it loads, and so cannot save again."""
+        return []
 
     def load(
         self,

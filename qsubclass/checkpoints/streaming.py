@@ -86,7 +86,6 @@ class Stream:
 
     def load_the_rest(self) -> None:
         loader = self._loader
-        conversions.warn_of_unused(loader.model, self._files, self._converter.unplaced)
         for name in self._keys:
             if name in self._streamed:
                 dtype = loader.placement(name).dtype

@@ -15,7 +15,7 @@ from qsubclass.number_types import TYPES
 
 _MODEL = "a folder, a GGUF file, or a name on the Hugging Face Hub"
 _CACHE_DTYPES = ("float32", "float16", "bfloat16", "int8")
-_TEXT = "a .txt, .jsonl or .csv file"
+_TEXT = "a text, JSON, CSV or Parquet file, or a folder of them"
 
 
 class _Parser(argparse.ArgumentParser):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from qsubclass.checkpoints import Source, open_source
+from qsubclass.checkpoints.folders import GGUF
 from qsubclass.cli import recipe
 from qsubclass.jobs import job
 from qsubclass.jobs.evaluate import evaluate
@@ -63,7 +64,7 @@ def _saved(path: Path, format: str) -> Result:
     )
     if path.is_file():
         text += f"\nTo run it in llama.cpp: llama-cli -m {shlex.quote(str(path))}"
-    return {"path": str(path.parent if path.is_file() else path), "format": format}, text
+    return {"path": str(path.parent if path.name == GGUF else path), "format": format}, text
 
 
 def inspect_checkpoint(args: Namespace) -> Result:

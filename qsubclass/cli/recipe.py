@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from qsubclass.checkpoints import open_source
+from qsubclass.jobs.output import format_for
 from qsubclass.methods.budget import gptq_auto
 from qsubclass.methods.gptq import gptq, gptq_intx
 from qsubclass.methods.rounding import int8_dynamic, int8_weight_only, intx_weight_only, rounding
@@ -62,7 +63,8 @@ def _uniform(args: Namespace, bits: int, rounds: bool, activations: Any = None) 
     options: Any = {"symmetric": not args.asymmetric, "activations": activations}
     if bits == 8 and activations:  # other W8A8 kernels assume positive scales
         options["signed_scales"] = False
-    usual = 32 if args.format == "gguf" else 64  # that file has a scale for each 32 weights anyway
+    # A GGUF file has a scale for each 32 weights anyway.
+    usual = 32 if format_for(args.out, args.format) == "gguf" else 64
     group_size = usual if args.group_size is None else args.group_size
     if rounds:
         return intx_weight_only(bits, group_size, **options)

@@ -6,6 +6,7 @@ from qsubclass.formats.settings import Settings
 
 METHODS = ("auto-round", "auto_round", "intel/auto-round")
 _PACKINGS = {"auto_round:auto_gptq": "gptq", "auto_round:auto_awq": "awq"}
+_PACKINGS |= dict.fromkeys(("auto_round", "auto_round:gptqmodel"), "gptq_v2")  # true zero points
 
 
 def translate(settings: Settings) -> Settings:
@@ -19,5 +20,7 @@ def translate(settings: Settings) -> Settings:
     for name in layers.values:
         is_plain = re.fullmatch(r"[\w.]+", name)
         rules[f"+:{re.escape(name)}$" if is_plain else f"+:.*(?:{name})"] = layers.values[name]
-    own = {"dynamic": rules} if method == "gptq" else {"version": "gemm", "zero_point": True}
+    own = {"version": "gemm", "zero_point": True} if method == "awq" else {"dynamic": rules}
+    if method == "gptq_v2":
+        method, own = "gptq", own | {"checkpoint_format": method, "format": method}
     return Settings({**settings.values, "quant_method": method, **own}, settings.where)

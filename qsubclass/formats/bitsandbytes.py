@@ -72,7 +72,7 @@ class Bitsandbytes(FolderReader):
     def decode(self, stored: Stored, header: Header) -> Matrix:
         type, state, group = TYPES["nf4"], self._state(stored), header.scheme.group_size
         levels = stored.read("weight.quant_map").float()
-        if not torch.allclose(levels, type.table(levels.device), atol=4e-3):  # even in bfloat16
+        if not (levels - levels.new_tensor(type.levels)).abs().max() <= 4e-3:  # even in bfloat16
             raise stored.error("weight.quant_map", "does not hold NF4's levels")
         scales = stored.read("weight.absmax")
         if "weight.nested_absmax" in stored:

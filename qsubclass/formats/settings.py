@@ -1,13 +1,17 @@
 """Reading typed values from a checkpoint's quantization config."""
 
 import re
+import time
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import regex
+
 from qsubclass.storage.reading import CheckpointError
 
+_MATCHING_SECONDS = 2.0
 _ALIASES = {
     "quant_method": ("method",),
     "bits": ("w_bit", "wbits"),
@@ -61,11 +65,8 @@ class Settings:
             raise self.error(f"{key} must be a list of strings, not {value!r}")
         return names
 
-    def pattern(self, text: str) -> re.Pattern[str]:
-        try:
-            return re.compile(text)
-        except (re.error, OverflowError, RecursionError) as error:
-            raise self.error(f"{text!r} is not a valid regular expression: {error}") from None
+    def pattern(self, text: str) -> "Pattern":
+        return Pattern(text, self)
 
     @property
     def method(self) -> str:
@@ -81,6 +82,27 @@ class Settings:
         awq_keys = {"w_bit", "q_group_size", "zero_point"}
         is_awq = _word(self.get("version")).startswith("gem") or self.values.keys() == awq_keys
         return "awq" if is_awq else "gptq"
+
+
+class Pattern:
+    """A config's regular expression. One that backtracks without end is an error that names it."""
+
+    def __init__(self, text: str, settings: Settings) -> None:
+        self._text, self._settings, self._seconds_left = text, settings, _MATCHING_SECONDS
+        try:
+            re.compile(text)  # whose syntax the format's other readers have
+            self._compiled = regex.compile(text)
+        except (re.error, regex.error, OverflowError, RecursionError) as error:
+            raise settings.error(f"{text!r} is not a valid regular expression: {error}") from None
+
+    def match(self, name: str) -> bool:
+        started = time.process_time()
+        try:
+            return bool(self._compiled.match(name, timeout=max(self._seconds_left, 1e-3)))
+        except TimeoutError:
+            raise self._settings.error(f"{self._text!r:.200} takes too long to match") from None
+        finally:  # what a sound pattern takes does not add up
+            self._seconds_left -= max(0.0, time.process_time() - started - 1e-3)
 
 
 def _word(value: object) -> str:

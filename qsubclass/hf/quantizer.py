@@ -1,1 +1,1 @@
-from qsubclass.integrations.transformers import QSubclassConfig, QSubclassQuantizer  # noqa: F401
+from qsubclass.integrations.transformers_quantizer import QSubclassConfig, QSubclassQuantizer  # noqa: F401

@@ -17,6 +17,7 @@ from qsubclass.integrations.callers import PEFT
 from qsubclass.pipeline.merge import MergedWeight, MergeReport, float_copy, store
 from qsubclass.tensor import AffineQuantizedTensor, modules
 from qsubclass.tensor.dtensor import is_dtensor
+from qsubclass.tensor.fallback import unsupported
 
 _SEED = 0x5EED_ADA9
 """No common seed: noise from the stream that initialized a weight would correlate with it."""
@@ -27,6 +28,14 @@ def thaw_saved_copy(w: AffineQuantizedTensor, requires_grad: bool = True) -> Ten
     """peft trains a copy of each of `modules_to_save`. Packed, it would silently stay frozen."""
     torch.utils.swap_tensors(w, nn.Parameter(w.dequantize().contiguous(), requires_grad))
     return w
+
+
+def refuse_half_a_merge(usual: Any, *args: Any, **options: Any) -> Any:
+    """peft merges layer by layer, and would fail at the first packed one with others changed."""
+    for layer in filter(_is_adapter, usual.__self__.modules()):
+        if "base_layer" in layer._modules and modules.is_quantized(layer.get_base_layer()):
+            raise unsupported("peft's own merge")
+    return usual(*args, **options)
 
 
 def base_model(model: Any) -> Any:
@@ -48,7 +57,6 @@ def merge_(model: nn.Module, bits: int) -> MergeReport:
     inner = base_model(model)
     _check(model, inner)
     with torch.inference_mode(False), torch.no_grad(), modules.restored_on_error(model):
-        inactive = _inactive_adapters(inner)
         merger = _Merger(inner, bits)
         merger.visit(inner, "")
         vars(inner).pop("peft_config", None)
@@ -56,11 +64,6 @@ def merge_(model: nn.Module, bits: int) -> MergeReport:
         if inner is not model and hasattr(inner, "save_pretrained"):
             model.save_pretrained = inner.save_pretrained  # peft's would write an empty adapter
         # Warnings come last, but in here: as errors, they leave the model as it was.
-        if inactive:
-            _warn(
-                f"the adapters {listed(inactive)} were not active, so they were removed without "
-                "being merged. To merge several, activate them all with set_adapter."
-            )
         if lost := [line for line in merger.lines if line.lost]:
             _warn(_loss_message(lost, bits))
     return MergeReport(tuple(merger.lines))
@@ -168,6 +171,11 @@ def _check(model: nn.Module, inner: nn.Module) -> None:
     layers = {name: m for name, m in inner.named_modules() if name and _is_adapter(m)}
     if not layers:
         raise ValueError(f"this {type(model).__name__} holds no peft adapter to merge")
+    if inactive := listed(_inactive_adapters(inner)):
+        raise ValueError(
+            f"the adapters {inactive} are not active, and merging would remove them. Activate them "
+            "with set_adapter, or save them and call delete_adapter."
+        )
     for name, layer in layers.items():
         if layer.disable_adapters:
             raise ValueError(f"the adapters of {name!r} are disabled: enable them to merge them")

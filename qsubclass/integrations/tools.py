@@ -10,6 +10,8 @@ from torch import nn
 
 from qsubclass.kernels.schemas import SCHEMAS
 from qsubclass.tensor import AffineQuantizedTensor
+from qsubclass.tensor.fallback import Encoded
+from qsubclass.tensor.memory import NO_DLPACK
 from qsubclass.tensor.subclass import NO_TORCHSCRIPT
 
 
@@ -20,6 +22,13 @@ def refuse_scripting(usual: Callable[..., Any], module: nn.Module, *args: Any, *
         if any(isinstance(tensor, AffineQuantizedTensor) for tensor in held):
             raise NotImplementedError(NO_TORCHSCRIPT)
     return usual(module, *args, **kw)
+
+
+def refuse_dlpack(usual: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """This one is C++, which would export an address where there is nothing."""
+    if any(isinstance(value, Encoded) for value in (*args, *options.values())):
+        raise BufferError(NO_DLPACK)
+    return usual(*args, **options)
 
 
 def compile_with_our_passes(usual: Any, module: Any, inputs: Any, **options: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import glob
 import hashlib
+import json
 import shutil
 import warnings
 from collections.abc import Iterable, Mapping
@@ -13,7 +14,7 @@ from qsubclass.checkpoints.source import Source
 from qsubclass.diagnostics import format_size, listed, require
 from qsubclass.formats.settings import Settings
 from qsubclass.storage import writing
-from qsubclass.storage.reading import read_json
+from qsubclass.storage.reading import CheckpointError, read_json
 
 MAX_BYTES = 256 * 2**20
 """For one file or subfolder. The largest tokenizers take a tenth of it."""
@@ -44,7 +45,8 @@ def _is_one_of(name: str, globs: Iterable[str]) -> bool:
 def find(source: Source, out: Path, only_legal: bool = False) -> dict[str, Path]:
     """The files to copy to `out`, by relative name. A lone file has none.
 
-    Hidden files are left, and so is any subfolder with weights of its own: that is another model.
+    Hidden files are left, and so is any subfolder with weights of its own: that is another model,
+    unless it is one of a sentence encoder's modules.
     """
     if (folder := source.path).is_file():
         return {}
@@ -52,6 +54,9 @@ def find(source: Source, out: Path, only_legal: bool = False) -> dict[str, Path]
         fetch = require("huggingface_hub", "transformers").snapshot_download
         patterns = {"allow_patterns": list(_FETCHED), "ignore_patterns": list(_NOT_FETCHED)}
         folder = Path(fetch(source.name, **patterns))
+        if parts := _modules(folder):
+            fetch(source.name, allow_patterns=[f"{glob.escape(part)}/*" for part in parts])
+    parts = _modules(folder)
     found: dict[str, Path] = {}
     large = []
     for entry in sorted(folder.iterdir()):
@@ -62,9 +67,9 @@ def find(source: Source, out: Path, only_legal: bool = False) -> dict[str, Path]
         if only_legal and not _is_one_of(entry.name.lower(), _LEGAL):
             continue
         files = [file for file in (entry, *sorted(entry.glob("**/*"))) if file.is_file()]
-        if any(_is_one_of(file.name, _WEIGHTS) for file in files):
+        if entry.name not in parts and any(_is_one_of(file.name, _WEIGHTS) for file in files):
             continue
-        if sum(file.stat().st_size for file in files) > MAX_BYTES:
+        if entry.name not in parts and sum(file.stat().st_size for file in files) > MAX_BYTES:
             large.append(entry.name)
         else:
             found |= {file.relative_to(folder).as_posix(): file for file in files}
@@ -77,6 +82,16 @@ def find(source: Source, out: Path, only_legal: bool = False) -> dict[str, Path]
     if kept := sorted(prose - earlier(out)):
         warnings.warn(f"{out} keeps its own {listed(kept)}, not the model's", stacklevel=2)
     return {name: file for name, file in found.items() if name not in kept}
+
+
+def _modules(folder: Path) -> set[str]:
+    """The subfolders that sentence-transformers loads."""
+    if not (file := folder / "modules.json").is_file():
+        return set()
+    try:
+        return {module["path"] for module in json.loads(file.read_bytes())} - {""}
+    except (ValueError, TypeError, KeyError) as error:
+        raise CheckpointError(f"{file} is not a list of modules: {error!r}") from None
 
 
 def copy(files: Mapping[str, Path], folder: Path) -> None:

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 
 from qsubclass import runtimes
-from qsubclass.checkpoints import Sink, conversions, open_sink, open_source, sink_class
+from qsubclass.checkpoints import Sink, Source, open_sink, open_source, sink_class
 from qsubclass.checkpoints.streaming import open_stream
-from qsubclass.diagnostics import format_size, parse_size, usable_device
-from qsubclass.formats import DEFAULT
+from qsubclass.diagnostics import format_size, listed, parse_size, usable_device, warn_once
+from qsubclass.formats import DEFAULT, FORMATS
 from qsubclass.formats.native import Native
 from qsubclass.generation.sampling import MOST_TOKENS, sampler_for
 from qsubclass.jobs.forecast import Forecast, planned_state
-from qsubclass.jobs.output import Output
+from qsubclass.jobs.output import Output, format_for
 from qsubclass.jobs.windows import read_windows
 from qsubclass.methods.budget import Budget
 from qsubclass.pipeline import allocate
@@ -67,7 +67,7 @@ class Job:
         self._rules = dict(self.config) if isinstance(self.config, Mapping) else {"*": self.config}
         self._budget = budget = next((c for c in self._rules.values() if type(c) is Budget), None)
         named, self._size = (budget.target, budget.size) if budget else (None, None)
-        self._format = self.format and self.format.lower()
+        self._format = format_for(self.out, self.format)
         if budget:
             self._format = runtimes.Target(named, self._format).format.name
         sink = sink_class(self._format or DEFAULT)
@@ -77,14 +77,20 @@ class Job:
         )
         self._device = best_device(self.device)
         self._batches: list[Any] | None = None
+        self._blank = source.skeleton(torch.float32)
         if self.calibration is not None:
+            if self._blank.main_input_name != "input_ids":
+                raise ValueError(
+                    f"{self.model} takes {self._blank.main_input_name}, not text: leave out "
+                    "--calibration, or call quantize_ with calibration=lambda: pipe(inputs)"
+                )
             how = self.samples, self.length, self.field, self.encoding
             self._batches = windows = read_windows(source, self.calibration, *how)
             if config.is_encoder_decoder:
                 self._batches = [{"input_ids": ids, "decoder_input_ids": ids} for ids in windows]
 
         self._limit = parse_size(self.memory) if self.memory else machine_memory()
-        self._dtype, self._blank = source.skeleton().dtype, source.skeleton(torch.float32)
+        self._dtype = source.skeleton().dtype
         self._float32_bytes = sum(weight.nbytes for weight in self._blank.parameters())
         self._streamed = self._limit is not None and self._float32_bytes > self._limit / 2
         # Reading a weight again costs little beside using it. But writing text needs them all.
@@ -94,7 +100,7 @@ class Job:
             source.tokenizer() if sink.needs_tokenizer or source.holds_tokenizer else None
         )
         self._plan, self._sink = self._planned(self._size)
-        self.format = self._format = self._sink.format.name
+        self.format = self._sink.format.name
         if self._size:
             self._leave_room(self._size)
         self._needs = self._check_memory()
@@ -111,7 +117,15 @@ class Job:
                 self._rules[name] = replace(budget, size=size, **changes)
         plan = allocate.preview(self._blank, make_plan(self._blank, self._rules, None))
         tensors = planned_state(self._blank, plan, self._dtype, self._source.files)
-        return plan, open_sink(self._format, self._blank, self._tokenizer, tensors)
+        return plan, self._open_sink(self._blank, tensors)
+
+    def _open_sink(self, model: Any, tensors: Any = None) -> Sink:
+        """On `tensors` from the meta device, it reads nothing."""
+        sink = open_sink(self._format, model, self._tokenizer, tensors)
+        _carry_unused(self._source, sink, values=tensors is None)
+        if self._budget and self._budget.target not in (None, *FORMATS):
+            sink.readers = [one.title for one in runtimes.Target(self._budget.target).runtimes]
+        return sink
 
     def _leave_room(self, size: int) -> None:
         """Plan again, for what `size` leaves beside the file's header and the format's extras."""
@@ -142,10 +156,6 @@ class Job:
             needs.room_for_lanes(self._limit, self.work_dir)
         return needs
 
-    def _warn_of_unused(self) -> None:
-        if not self._source.format:  # otherwise loading does
-            conversions.warn_of_unused(self._blank, self._source.files, self._source.files.entries)
-
     def _fits_gpu(self) -> bool:
         on_gpu = self._device.type == "cuda" and not self._streamed
         return on_gpu and self._float32_bytes < torch.cuda.mem_get_info(self._device)[0] / 2
@@ -153,12 +163,11 @@ class Job:
     @property
     def path(self) -> Path:
         """What `from_pretrained` opens after the run."""
-        return self._output.folder / self._sink.file
+        return self._output.path
 
     def forecast(self) -> Forecast:
         """The dry run."""
         files, found, needs = self._source.files, list(self._sink.objections), self._needs
-        self._warn_of_unused()
         format = self._sink.format.name
         if self._budget and not self._budget.target:
             found += runtimes.to_any_widths(format)
@@ -186,7 +195,6 @@ class Job:
             model = source.skeleton(torch.float32).eval()
             report = run(model, rules, None, options, stream=open_stream(model, source))
         else:
-            self._warn_of_unused()
             model = source.load(torch.float32, self._device if self._fits_gpu() else "cpu")
             dequantize_(model)
             report = run(model, rules, None, options, sampler_for(model, self._limit))
@@ -195,7 +203,9 @@ class Job:
             if isinstance(weight, AffineQuantizedTensor) or torch.equal(narrow.float(), weight):
                 weight.data = narrow
         with self._output.replacing() as scratch:
-            open_sink(self._format, model, self._tokenizer).save(scratch)
+            sink = self._open_sink(model)
+            sink.readers = sink.readers if self._budget else ()  # those have had their warning
+            sink.save(scratch)
         written = open_source(self.path).files.disk_bytes
         if self._size and written > self._size:
             raise ValueError(
@@ -209,6 +219,7 @@ class Job:
             float_bytes=sum(p.nbytes for p in model.parameters() if type(p) is torch.nn.Parameter),
             float_heads=float_heads(model, Plan(skipped=report.skipped, heads=heads)),
             disk_bytes=written,
+            skipped=report.skipped | dict.fromkeys(sink.extras, "not in the model, so copied"),
         )
         self._output.draw(report)
         return report
@@ -218,6 +229,7 @@ def convert(
     model: PathLike, out: PathLike, format: str | None, overwrite: bool, **options: Any
 ) -> Path:
     """Rewrite a quantized checkpoint in another format. Returns what `from_pretrained` opens."""
+    format = format_for(out, format)
     source, sink = open_source(model, **options), sink_class(format or DEFAULT)
     output, tokenizer = Output(source, sink, out, overwrite), None
     source.check_quantized()
@@ -229,10 +241,23 @@ def convert(
                 raise
             warnings.warn(f"no tokenizer is saved: {error}", stacklevel=1)
     loaded = source.load(as_stored=True)
-    source.warn_of_unused(loaded)
     with output.replacing() as scratch:
-        open_sink(format, loaded, tokenizer).save(scratch)
-    return output.folder / sink.file
+        opened = open_sink(format, loaded, tokenizer)
+        _carry_unused(source, opened, values=True)
+        opened.save(scratch)
+    return output.path
+
+
+def _carry_unused(source: Source, sink: Sink, values: bool) -> None:
+    """What the source holds arrives in the output, even if the model has no use for it."""
+    files, keys = source.files, source.unused(sink.model)
+    if sink.file and keys:
+        warn_once(f"{files.path}: llama.cpp has no place for {listed(keys)}, so they are left out.")
+    elif values:
+        sink.extras = {key: files.read(key) for key in keys}
+    else:
+        entries = ((key, files.entries[key]) for key in keys)
+        sink.extras = {k: torch.empty(e.shape, dtype=e.dtype, device="meta") for k, e in entries}
 
 
 def best_device(name: Any) -> torch.device:

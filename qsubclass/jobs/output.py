@@ -15,8 +15,22 @@ from qsubclass.storage import writing
 from qsubclass.storage.reading import PathLike
 
 
+def format_for(out: PathLike, format: str | None) -> str | None:
+    """A name such as "small.gguf" asks for that format."""
+    format = format and format.lower()
+    if not _names_a_file(Path(out)):
+        return format
+    if format not in (None, "gguf"):
+        raise ValueError(f"{out} names a GGUF file, but the format is {format!r}")
+    return "gguf"
+
+
+def _names_a_file(path: Path) -> bool:
+    return path.suffix.lower() == ".gguf" and not path.expanduser().is_dir()
+
+
 class Output:
-    """A folder, a plot and a work folder that are known to destroy nothing unasked."""
+    """A folder or a GGUF file, a plot and a work folder, which destroy nothing unasked."""
 
     def __init__(
         self,
@@ -31,6 +45,32 @@ class Output:
     ) -> None:
         self.folder = _path(out)
         self._plot, self._work = (_path(name) if name else None for name in (plot, work_dir))
+        self.path, self._is_file = self.folder / sink.file, _names_a_file(self.folder)
+        """What `from_pretrained` opens"""
+        if self._is_file:
+            self.path, self.folder = self.folder, self.folder.parent
+            self._check_file(origin, overwrite, text)
+        else:
+            self._check_folder(origin, sink, overwrite, text)
+        if self._plot:
+            self._check_plot(self._plot, overwrite)
+
+    def _check_file(self, origin: Source, overwrite: bool, text: PathLike | None) -> None:
+        read = {
+            *(entry.file for entry in origin.files.entries.values()),
+            *([Path(text)] if text else []),
+        }
+        self._read = {link for file in read for link in _links(file)}
+        if self._is_read(self.path):
+            raise ValueError(f"{self.path} is the model being read; choose another name")
+        if self.path.exists() and not overwrite:
+            raise FileExistsError(f"{self.path} exists; choose another name, or pass --overwrite")
+        for folder in filter(None, (self.folder, self._work)):
+            _check_writable(folder)
+
+    def _check_folder(
+        self, origin: Source, sink: type[Sink], overwrite: bool, text: PathLike | None
+    ) -> None:
         if self.folder.exists() and not self.folder.is_dir():
             raise NotADirectoryError(f"{self.folder} is a file, but a checkpoint is a folder")
         source, named = origin.path, Path(origin.name).expanduser()
@@ -63,12 +103,16 @@ class Output:
                     f"{self.folder / name} is the model being read, or one of its inputs; choose "
                     "another folder"
                 )
-        if self._plot:
-            self._check_plot(self._plot, overwrite)
 
     @contextmanager
     def replacing(self) -> Iterator[Path]:
         """Yields a scratch folder. With the source's other files, it then replaces the output."""
+        if self._is_file:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with writing.replacing_file(self.path, follow_links=False) as partial:
+                yield partial.parent
+                (partial.parent / folders.GGUF).rename(partial)
+            return
         patterns = [*folders.CHECKPOINT_FILES, *map(glob.escape, self._replaced)]
         with writing.replacing_files(self.folder, patterns) as scratch:
             yield scratch

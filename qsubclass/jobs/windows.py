@@ -20,7 +20,7 @@ def read_windows(
     field: str | None,
     encoding: str | None,
 ) -> list[Tensor]:
-    if not Path(file).is_file():
+    if not Path(file).expanduser().exists():
         raise FileNotFoundError(f"no such file: {file}")
     check_context(source, length, "--length")
     windows = text_batches(

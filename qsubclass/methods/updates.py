@@ -78,7 +78,7 @@ def _as_integers(affine: Affine) -> Affine:
     bits = next((bits for bits in BITS if reach and reach <= 1 << bits - 1), None)
     if not (cuts and bits) or type.has_offsets or size % 32:
         return round_to_nearest(affine.dequantize(), 8, 32)
-    levels = to_groups(type.table(affine.codes.device)[affine.codes.long()], size)
+    levels = to_groups(type.values_of(affine.codes), size)
     codes = ((levels - affine.zeros[..., None]) * cuts + (1 << bits - 1)).to(torch.uint8)
     return Affine.of(
         codes.flatten(1)[:, : affine.codes.shape[1]], affine.scales / cuts, None, bits, size

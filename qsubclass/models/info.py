@@ -53,3 +53,16 @@ def untie_config_(model: Any, config: Any) -> None:
     if ties and all(tensor(name) is not tensor(source) for name, source in ties.items()):
         for holder in (config, config.get_text_config()):
             holder.tie_word_embeddings = False
+
+
+def processor_of(model: Any) -> Any:
+    """What prepares a model's audio or images, if it lies where the model was loaded from."""
+    is_text = model.main_input_name == "input_ids" and not hasattr(model.config, "vision_config")
+    if is_text or not model.name_or_path:
+        return None
+    from transformers import AutoProcessor
+
+    try:
+        return AutoProcessor.from_pretrained(model.name_or_path, trust_remote_code=False)
+    except (OSError, ValueError, ImportError, TypeError):  # it has none, or none that loads here
+        return None

@@ -1,15 +1,19 @@
 """A run's calibration data: the user's, the model's own text, or none."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from qsubclass.calibration.batches import Batch, is_empty, read_batches
+from qsubclass.calibration.batches import Batch, Call, is_empty, read_batches
+from qsubclass.calibration.multitensor import tensors_in
+from qsubclass.calibration.recording import record
 from qsubclass.calibration.sequences import with_decoder_inputs
 from qsubclass.calibration.text import text_batches
 from qsubclass.diagnostics import warn_once
+from qsubclass.layouts.base import CALIBRATED
 from qsubclass.models.info import fitting_length
+from qsubclass.pipeline.memory import count_tokens, estimate, machine_memory
 from qsubclass.pipeline.plan import Plan
 from qsubclass.pipeline.ranks import Ranks
 
@@ -30,6 +34,7 @@ def read_data(
     tokenizer: Any,
     sampler: Sampler | None,
     ranks: Ranks,
+    memory: int | None = None,
 ) -> Data:
     needy = [task for task in plan.tasks if task.needs_data or task.wants_gradients]
     if not needy:
@@ -37,7 +42,9 @@ def read_data(
     if len(set(ranks.gather(calibration is None))) > 1:
         raise ValueError("calibration= must be given on every rank or on none; it may be []")
     if calibration is not None:
-        if tokenizer is not None:
+        if callable(calibration) and not isinstance(calibration, Iterable):
+            calibration = _recorded(model, plan, calibration, memory)
+        elif tokenizer is not None:
             calibration = text_batches(calibration, tokenizer, length=fitting_length(model, 512))
         batches = read_batches(calibration)
         if all(ranks.gather(is_empty(batches))):
@@ -54,7 +61,7 @@ def read_data(
             "model and call quantize_"
         )
     for task in needy:
-        if task.config.activations == "int8_static":
+        if task.config.activations in CALIBRATED:
             raise ValueError(
                 f"{task.weight.name!r} has static activation scales, which need data: pass "
                 "calibration=..., or use int8_dynamic()"
@@ -64,3 +71,16 @@ def read_data(
         "calibration= a few batches of the model's inputs."
     )
     return Data([], "none")
+
+
+def _recorded(model: nn.Module, plan: Plan, function: Any, memory: int | None) -> list[Call]:
+    """As many of the function's calls as leave their activations room in memory."""
+    if any(task.weight.read for task in plan.tasks):
+        raise ValueError("a streamed model cannot be used before it is quantized: pass batches")
+    needs = estimate(model, plan.tasks, 1, True)
+
+    def cost(call: Call) -> int:
+        inputs = sum(tensor.nbytes for tensor in tensors_in((call.args, call.kwargs)))
+        return inputs + needs.lanes * count_tokens([Batch(0, call.args, call.kwargs)])
+
+    return record(model, function, cost, (memory or machine_memory() or 1 << 33) - needs.least)

@@ -44,6 +44,12 @@ def pack(task: Task, parts: list[Solved]) -> tuple[Tensor, LayerReport]:
     return (tensor.mT if weight.transposed else tensor), _report(task, tensor, parts)
 
 
+def round_as_read(task: Task, values: Tensor) -> Tensor:
+    """For a task that needs no data, from the weight's values as another library loads them."""
+    packed = AffineQuantizedTensor.from_float(values.mT if task.transposed else values, task.config)
+    return packed.mT if task.transposed else packed
+
+
 def blank(task: Task, config: Config) -> AffineQuantizedTensor:
     """What `pack` would give under `config`, on the meta device."""
     tensor = task.weight.tensor

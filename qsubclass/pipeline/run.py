@@ -64,7 +64,9 @@ def run(
     with ranks.together(), torch.inference_mode(False), torch.no_grad():
         plan = _planned(model, config, filter_fn, stream)
         warn_of_surprises(plan)
-        data = read_data(model, plan, options.calibration, options.tokenizer, sampler, ranks)
+        data = read_data(
+            model, plan, options.calibration, options.tokenizer, sampler, ranks, options.memory
+        )
         budget = memory.check(model, plan, data.batches, device, options.memory, options.work_dir)
         where, tokens = device or next(model.parameters()).device, memory.count_tokens(data.batches)
         if ranks.count == 1 and data.batches and (length := duration.forecast(plan, tokens, where)):

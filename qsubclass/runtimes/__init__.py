@@ -59,9 +59,14 @@ def cautions(found: Iterable[Objection], most: int = 4) -> list[str]:
 
 
 def warn_of(format: str, found: Iterable[Objection]) -> None:
-    for caution in cautions(found):
+    """One warning for each runtime."""
+    by_runtime: dict[str, list[Objection]] = {}
+    for one in found:
+        by_runtime.setdefault(one.runtime, []).append(one)
+    for some in filter(None, map(cautions, by_runtime.values())):
         warnings.warn(
-            f"qsubclass can read this {format!r} checkpoint, but {caution}.", stacklevel=2
+            f"qsubclass can read this {format!r} checkpoint, but {'; and '.join(some)}.",
+            stacklevel=2,
         )
 
 

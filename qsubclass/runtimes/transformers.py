@@ -47,7 +47,7 @@ class Transformers(Runtime):
     types = FLOAT_INPUTS
 
     def needs_one_grid(self, saved: Saved) -> bool:
-        return any(_obstacles(saved.model, saved.layers))
+        return not saved.model.can_generate() or any(_obstacles(saved.model, saved.layers))
 
     def to_layer(self, layer: Layer, format: str) -> Iterator[str]:
         header = layer.header
@@ -56,7 +56,7 @@ class Transformers(Runtime):
         if header.k % header.scheme.group_size:
             yield "transformers needs input widths that are a multiple of the group size"
         if layer.kind == "conv1d":
-            yield "transformers leaves Conv1D layers random in this format: use 'gptq'"
+            yield "transformers cannot read Conv1D layers in this format: use 'gptq'"
 
     def to_model(self, saved: Saved) -> Iterator[tuple[str, str]]:
         conversions = upstream.Conversions(saved.model)
@@ -81,7 +81,11 @@ class Transformers(Runtime):
         if found and unpackable:
             return found
         cure = {"dequantize": True} if unpackable else {}
-        obstacles = _obstacles(saved.model, saved.layers)
+        obstacles = list(_obstacles(saved.model, saved.layers))
+        if cure and not saved.model.can_generate():
+            obstacles.append(
+                ("sentence-transformers calls `forward` itself, which unpacks nothing", "")
+            )
         return found + [Objection(self.title, name, why, cure=cure) for why, name in obstacles]
 
 
@@ -125,8 +129,8 @@ def _obstacles(model: Any, layers: Sequence[Layer]) -> Iterator[tuple[str, str]]
             yield f"transformers gives a packed layer one argument: {_STAY_FLOAT}", layer.model_name
     if plain and upstream.generates_from_parts(model):
         yield (
-            "transformers calls a part of this model in `generate` before unpacking it: call the "
-            "whole model once first, or give it one weight-only scheme",
+            "transformers calls a part of this model in `generate` before unpacking it: give it "
+            "one weight-only scheme",
             plain[0].model_name,
         )
     packed = [layer.model_name for layer in plain if not _keeps_weight(layer.header.scheme)]

@@ -75,13 +75,14 @@ def is_count(value: object) -> bool:
 class TensorFiles:
     """The tensors of one safetensors file, or of the shards that a `.json` index lists."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, more_shards: Sequence[Path] = ()) -> None:
         self.path = path
         self.entries: dict[str, Entry] = {}
         self._metadata: dict[str, Any] = {}
         self._readers: dict[Path, Any] = {}
         if path.suffix != ".json":
-            self._add(path)
+            for file in (path, *more_shards):
+                self._add(file)
             return
         weight_map = read_weight_map(path)
         for shard in sorted(set(weight_map.values())):

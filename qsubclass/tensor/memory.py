@@ -4,8 +4,11 @@ from typing import Any
 
 from torch import Tensor
 
-from qsubclass.tensor.fallback import read, read_only_array
+from qsubclass.tensor import upstream
+from qsubclass.tensor.fallback import Encoded, read, read_only_array
 from qsubclass.tensor.subclass import TORCH_FUNCTIONS, implements
+
+NO_DLPACK = "a quantized weight has no floats in memory to share: export `weight.dequantize()`"
 
 
 @implements(Tensor.tolist, table=TORCH_FUNCTIONS)
@@ -32,3 +35,18 @@ def storage(w: Tensor) -> Any:
         "safetensors, call `qsubclass.save_pretrained(model, folder)` for a transformers model, or "
         "`qsubclass.save(model, path)` for any other. torch.save takes a state dict."
     )
+
+
+def _refuse_dlpack(w: Tensor, *args: Any, **options: Any) -> Any:
+    raise BufferError(NO_DLPACK)
+
+
+def _can_share_data(old: Tensor, new: Tensor) -> bool:
+    """`plain.data = weight` asks this in C++, and would then point at a storage that is empty."""
+    if isinstance(old, Encoded) != isinstance(new, Encoded):
+        return False
+    return upstream.can_share_data_as_usual(old, new)
+
+
+Encoded.__dlpack__ = _refuse_dlpack  # type: ignore[method-assign]
+_library = upstream.ask_subclasses_about_sharing(_can_share_data)

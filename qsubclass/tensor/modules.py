@@ -103,6 +103,11 @@ def restored_on_error(model: nn.Module) -> Iterator[None]:
         raise
 
 
+def is_quantized(model: nn.Module) -> bool:
+    """Whether any of its parameters is."""
+    return any(isinstance(local(weight), AffineQuantizedTensor) for weight in model.parameters())
+
+
 def dequantize_(model: nn.Module) -> None:
     """Replace every quantized weight by a frozen float parameter of the same values, in place.
 

@@ -1,9 +1,11 @@
 """The private parts of PyTorch that we use."""
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 
@@ -61,3 +63,19 @@ def is_fsdp_managed(module: torch.nn.Module) -> bool:
 def can_swap(tensor: torch.Tensor) -> bool:
     """Whether `torch.utils.swap_tensors` takes it. Traces, views and autograd graphs pin it."""
     return not weakref.getweakrefs(tensor) and tensor._use_count() == 1  # type: ignore[attr-defined]
+
+
+def ask_subclasses_about_sharing(answer: Callable[[Tensor, Tensor], bool]) -> torch.library.Library:
+    """While the result lives, C++ asks `answer` before `.data =`, if a subclass takes part.
+
+    The op is decomposed before `__torch_dispatch__` could see it. This key comes earlier, and plain
+    tensors lack it.
+    """
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("_has_compatible_shallow_copy_type", answer, "PythonTLSSnapshot")
+    return library
+
+
+def can_share_data_as_usual(old: Tensor, new: Tensor) -> bool:
+    op = torch.ops.aten._has_compatible_shallow_copy_type.default
+    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, old, new)

@@ -1,6 +1,7 @@
 """Calibration text, as users save it."""
 
 import csv
+import gzip
 import io
 import itertools
 import json
@@ -111,7 +112,7 @@ def test_each_window_gets_the_special_tokens():
         ("a.txt", " \n\n", "holds no text"),
         ("a.csv", "", "holds no text"),
         ("a.txt", " \n" * 600_000 + "café au lait", "save it as UTF-8"),
-        ("a.json", "[]", "cannot read .json files"),
+        ("a.json", "[]", "holds no text"),
         ("a.jsonl", '{"text": "a"}\n{"text": "b', "line 2 is not one whole JSON value"),
         ("a.jsonl", '{"text": 3}', "line 1 holds 3"),
         ("a.jsonl", '{"prompt": "a", "content": "b"}', "several fields could be the text"),
@@ -196,3 +197,58 @@ def test_stray_quotes_do_not_join_rows(read):
     with pytest.raises(ValueError, match="line 4 closes a quote"):
         read("a.tsv", 'id\ttext\n101\t"Open quote\n102\tMiddle\n103\tA nail of 5"\n')
     assert read("a.tsv", 'id\ttext\n1\t"if x:\n\treturn"\n2\t5"\n') == 'if x:\n\treturn\n5"\n'
+
+
+ASKED = "<user>First one<assistant>Second one"
+ALPACA = {"instruction": "First one", "input": "", "output": "Second one"}
+TURNS = [{"from": "human", "value": "First one"}, {"from": "gpt", "value": "Second one"}]
+
+
+@pytest.mark.parametrize(
+    "name, content",
+    [
+        ("a.jsonl", json.dumps({"prompt": "First one", "completion": "Second one"})),
+        ("a.csv", "prompt,response\nFirst one,Second one\n"),
+        ("a.json", json.dumps([ALPACA], indent=2)),
+        ("a.json", json.dumps([{"id": 1, "conversations": TURNS}])),
+        ("a.json", json.dumps({"question": ["First one"], "answer": ["Second one"]})),
+    ],
+)
+def test_a_question_and_its_answer_both_arrive(read, name, content):
+    assert read(name, content).strip() == ASKED
+
+
+def test_an_exchange_needs_no_chat_template():
+    assert decoded([ALPACA], byte_tokenizer()).split() == ["First", "one", "Second", "one"]
+
+
+def test_parts_that_spell_their_text_otherwise():
+    template = "{% for m in messages %}{% for p in m.content %}{{ p.text }}{% endfor %}{% endfor %}"
+    chat = [{"role": "user", "content": [{"type": "text", "value": "Is the river high?"}]}]
+    assert decoded([chat], byte_tokenizer(chat_template=template)).strip() == "Is the river high?"
+
+
+def test_compressed_files_folders_and_the_home_folder(read, tmp_path, tokenizer, monkeypatch):
+    lines = "\n".join(json.dumps({"text": text}) for text in TEXTS)
+    expected = read("a.jsonl", lines)
+    assert read("lines.json", lines) == read("wiki.test.raw", "\n".join(TEXTS)) == expected
+    (folder := tmp_path / "set" / "data").mkdir(parents=True)
+    (folder / "a.jsonl.gz").write_bytes(gzip.compress(lines.encode()))
+    (folder.parent / "README.md").write_text("A card.")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for source in (folder / "a.jsonl.gz", folder.parent, "~/a.jsonl"):
+        assert decoded(source, tokenizer) == expected
+    (folder / "a.jsonl.gz").write_bytes(gzip.compress(lines.encode())[:-12])
+    with pytest.raises(ValueError, match=r"a\.jsonl\.gz is damaged"):
+        decoded(folder, tokenizer)
+
+
+def test_parquet_and_empty_cells(tmp_path, tokenizer):
+    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    expected, file = decoded(TEXTS, tokenizer), tmp_path / "a.parquet"
+    parquet.write_table(arrow.table({"id": [1, 2, 3, 4], "text": [None, *TEXTS]}), file)
+    assert decoded(file, tokenizer) == expected
+    assert decoded({"text": [float("nan"), *TEXTS]}, tokenizer) == expected
+    file.write_bytes(file.read_bytes()[:-20])
+    with pytest.raises(ValueError, match="is damaged, or is not a Parquet file"):
+        decoded(file, tokenizer)

@@ -9,6 +9,7 @@ import pytest
 import torch
 from checkpoints import edit_tensors, random_llama, save_quietly
 from reference import byte_tokenizer, tiny_llama
+from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 import qsubclass
@@ -181,10 +182,8 @@ def test_a_hub_model_brings_its_files_and_its_cache_is_left_alone(here, monkeypa
     assert run(f"quantize a/b {snapshot} --round --overwrite") == 1
 
 
-def test_tensors_that_the_model_does_not_use_are_named(here, capsys):
+def test_tensors_that_the_model_does_not_use_are_named(here):
     edit_tensors(here / "bare", lambda tensors: tensors.update({"mtp.fc.weight": torch.ones(4, 4)}))
-    assert run("quantize bare out --round") == 0
-    assert capsys.readouterr().err.count("'mtp.fc.weight'") == 1
     with pytest.warns(UserWarning, match="'mtp.fc.weight'"):
         qsubclass.quantize_pretrained("bare", qsubclass.int4_weight_only(32))
 
@@ -210,3 +209,31 @@ def test_output_is_valid_whatever_the_file_holds(here, capsys):
     qsubclass.save(model, "file.safetensors")
     assert run("inspect file.safetensors") == 0
     assert "a?[31m?red?" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("options", ["--round", "--round --type bell4", "--round --format gptq"])
+def test_a_tensor_that_the_model_does_not_use_is_copied(options, here, capsys):
+    draft = torch.randn(8, 64)
+    edit_tensors(here / "bare", lambda tensors: tensors.update({"mtp.fc.weight": draft}))
+    assert run(f"quantize bare out {options}") == 0
+    assert "mtp.fc.weight" in capsys.readouterr().out
+    assert run("convert out again") == 0
+    for name in ("out", "again"):
+        assert torch.equal(load_file(here / name / "model.safetensors")["mtp.fc.weight"], draft)
+
+
+def test_a_name_that_ends_in_gguf_is_such_a_file(here):
+    assert run("quantize bare out --round --group-size 32") == 0
+    assert run("convert out small.gguf") == 0
+    assert (here / "small.gguf").read_bytes()[:4] == b"GGUF"
+    assert run("convert out small.gguf") == run("convert small.gguf small.gguf --overwrite") == 1
+    assert {path.name for path in here.iterdir()} == {"src", "bare", "out", "small.gguf"}
+
+
+def test_a_target_goes_with_any_format_that_it_reads(here):
+    tiny_llama(1, vocab_size=256, hidden_size=128, intermediate_size=128).save_pretrained("bare")
+    write(here, {"a.txt": "The river is high. " * 20})
+    how = "--calibration a.txt --length 64 --target vllm --format gptq"
+    assert run(f"quantize bare out --mean-bits 12 {how}") == 0
+    config = json.loads((here / "out" / "config.json").read_text())
+    assert config["quantization_config"]["quant_method"] == "gptq"

@@ -7,7 +7,7 @@ import transformers as hf
 from checkpoints import load_tokenizer
 from gguf_tools import TEMPLATE, TEXTS, byte_level, llama_cpp, tiny, write_model
 from reference import byte_tokenizer
-from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, trainers
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
 from qsubclass.checkpoints.gguf.splitting import RULES
@@ -66,3 +66,44 @@ def test_named_chat_templates_come_back(tmp_path):
 def test_an_unknown_pre_tokenizer_is_refused_by_name(step, name, tmp_path):
     with pytest.raises(ValueError, match=f"pre-tokenizer, {name}"):
         write_model(tiny(), tmp_path / "model.gguf", byte_level(step))
+
+
+def composing():
+    tokenizer = byte_level(use_regex=True)
+    tokenizer.backend_tokenizer.normalizer = normalizers.NFC()
+    return tokenizer
+
+
+def stripping():
+    tokenizer = byte_level(use_regex=True)
+    tokenizer.add_tokens([AddedToken("<end>", rstrip=True, special=True)])
+    return tokenizer
+
+
+@pytest.mark.parametrize("make", [composing, stripping, lambda: sentencepiece(legacy=False)])
+def test_what_llama_cpp_has_no_key_for_comes_back(make, tmp_path):
+    tokenizer, texts = make(), ["a</s>a", "a<end>\nb", "e\u0301"]
+    write_model(tiny(num_hidden_layers=1), tmp_path / "model.gguf", tokenizer)
+    assert load_tokenizer(str(tmp_path))(texts)["input_ids"] == tokenizer(texts)["input_ids"]
+
+
+@pytest.mark.filterwarnings("ignore:llama.cpp puts a space")
+def test_llama_cpp_gives_a_chat_the_same_tokens_or_the_file_is_refused(tmp_path):
+    template, file = "{% for m in messages %}</s>{{ m.content }}{% endfor %}", tmp_path / "a.gguf"
+    tokenizer = sentencepiece(legacy=False, chat_template=template)
+    write_model(tiny(num_hidden_layers=1), file, tokenizer)
+    assert llama_cpp().tokens(file, ["</s>a b</s>a"]) == [tokenizer.encode("</s>a b</s>a")]
+    tokenizer = stripping()
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }}<end>\n.{% endfor %}"
+    with pytest.raises(ValueError, match="would give every chat other tokens"):
+        write_model(tiny(num_hidden_layers=1), file, tokenizer)
+
+
+def test_the_models_own_ends_and_its_penalty_are_written(tmp_path):
+    model, file = tiny(num_hidden_layers=1), tmp_path / "model.gguf"
+    model.generation_config.update(eos_token_id=[5, 6, 7], repetition_penalty=1.1)
+    write_model(model, file, byte_level(use_regex=True))
+    fields = gguf.GGUFReader(file).fields
+    ends = [fields[f"tokenizer.ggml.{end}_token_id"].contents() for end in ("eos", "eot", "eom")]
+    assert ends == [5, 6, 7]
+    assert fields["general.sampling.penalty_repeat"].contents() == pytest.approx(1.1)

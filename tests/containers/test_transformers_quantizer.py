@@ -9,7 +9,7 @@ from transformers.quantizers import auto
 
 import qsubclass
 from qsubclass import int4_weight_only, int8_dynamic, int8_static, int8_weight_only, quantize_
-from qsubclass.integrations.transformers import QSubclassConfig
+from qsubclass.integrations.transformers_quantizer import QSubclassConfig
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -152,8 +152,13 @@ def test_several_adapters_and_an_inactive_one():
     model.add_adapter("spare", lora(["down_proj"]))
     model.base_model.set_adapter(["default", "second"])
     expected = model(input_ids=TOKENS).logits
-    with pytest.warns(FallbackWarning, match="'spare' were not active"):
-        assert len(merge_adapters_(model).layers) == 6
+    before = set(model.state_dict())
+    with pytest.raises(ValueError, match="'spare' are not active"):
+        merge_adapters_(model)
+    assert set(model.state_dict()) == before
+    model.delete_adapter("spare")
+    model.base_model.set_adapter(["default", "second"])
+    assert len(merge_adapters_(model).layers) == 6
     assert_near(model(input_ids=TOKENS).logits, expected, 2e-2)
     assert model.unload().model.layers[0].mlp.down_proj.weight.spec.scheme.bits == 4
 
@@ -253,3 +258,16 @@ def test_scales_that_bfloat16_cannot_hold_stay_exact(dtype, size):
     assert torch.equal(layer.weight.dequantize()[1:], affine.dequantize()[1:])
     assert not torch.equal(layer.weight.dequantize()[0], affine.dequantize()[0])
     assert layer.weight.unpack().scales.itemsize == dtype.itemsize
+
+
+@pytest.mark.parametrize("merge", ["merge_and_unload", "merge_adapter"])
+@torch.no_grad()
+def test_pefts_own_merge_is_refused_before_it_changes_a_float_layer(merge):
+    base = families.llama()
+    quantize_(base, {"*.layers.0.*": None, "*": int4_weight_only(32)})
+    model = peft.get_peft_model(base, lora())
+    expected, names = model(input_ids=TOKENS).logits, set(model.state_dict())
+    with pytest.raises(NotImplementedError, match="merge_adapters_"):
+        getattr(model, merge)()
+    assert set(model.state_dict()) == names
+    assert torch.equal(model(input_ids=TOKENS).logits, expected)

@@ -24,10 +24,10 @@ def text_batches(
 ) -> list[Tensor]:
     """The first `samples` windows of `length` tokens, each [1, length], for `calibration=`.
 
-    `source` is a .txt, .jsonl, .csv or .tsv file, or an iterable of strings, conversations, or
-    dicts that hold either, or a dict of such columns. Records are joined by newlines, and
-    conversations go through the chat template. Reading stops when there is enough; with too
-    little, the last window is short.
+    `source` is a text, JSON, CSV or Parquet file, which may be gzipped; a folder of those; an
+    iterable of strings, conversations, or dicts that hold either; or a dict of such columns.
+    Records are joined by newlines, and conversations go through the chat template. Reading stops
+    when there is enough; with too little, the last window is short.
     """
     for name, value in (("samples", samples), ("length", length)):
         if type(value) is not int or value < 1:

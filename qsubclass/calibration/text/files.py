@@ -1,7 +1,10 @@
-"""Reads records from .txt, .jsonl and .csv files, lazily."""
+"""Reads records from text, JSON, CSV and Parquet files, and from folders of them, lazily."""
 
 import csv
+import gzip
 import json
+import re
+import zlib
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice, tee
 from pathlib import Path
@@ -9,16 +12,29 @@ from typing import TextIO
 
 from charset_normalizer import from_bytes
 
-from qsubclass.calibration.text.records import Record, Verbatim, matches, pick_field, record_of
+from qsubclass.calibration.text.records import (
+    Record,
+    Verbatim,
+    matches,
+    pick_fields,
+    record_of,
+    records_in,
+)
+from qsubclass.diagnostics import require
 
 MAX_RECORD = 4 * 2**20
 """Characters in a line of JSON or CSV. A .txt file has no records, and so no limit."""
+MAX_JSON = 2**28
+"""Characters in a .json file that is one value, and so is read whole"""
 
 _PIECE = 2**16  # characters that the tokenizer gets at once
 _HEADER_WITHIN = 10  # lines: spreadsheets often have a title above their header
 _HEAD_BYTES = 2**20
 _ENCODINGS = ["utf_8", "cp1252", *(f"utf_{n}{end}" for n in (16, 32) for end in ("", "_le", "_be"))]
 _SEPARATORS = ",;\t|"
+_TEXT, _JSON = ("", ".txt", ".md", ".raw", ".text", ".tokens"), (".jsonl", ".ndjson", ".json")
+_KINDS = (*_TEXT, *_JSON, ".csv", ".tsv", ".parquet")
+_ASIDE = re.compile(r"(^|/)(\.|readme|licen[cs]e|dataset_info|state\.json)", re.IGNORECASE)
 _QUOTING = 'put text that holds quotes in quotes and double its own (""), or use .jsonl'
 
 
@@ -26,18 +42,70 @@ def read_records(
     path: Path, field: str | None, encoding: str | None
 ) -> Iterator[tuple[str, Record]]:
     """Each text or conversation in the file, after a description of where it is."""
-    kind = path.suffix.lower()
+    path, kind = path.expanduser(), _kind(path)
+    if path.is_dir():
+        yield from _folder_records(path, field, encoding)
+        return
     if not path.is_file():
         raise FileNotFoundError(f"no such file: {str(path)[:200]!r}")
-    if kind not in ("", ".txt", ".md", ".jsonl", ".ndjson", ".csv", ".tsv"):
-        raise ValueError(f"{path}: cannot read {kind} files; use .txt, .jsonl, .csv or .tsv")
-    with path.open("rb") as raw:
+    if kind not in _KINDS:
+        raise ValueError(f"{path}: cannot read {kind} files; use .txt, .jsonl, .csv or .parquet")
+    try:
+        yield from (
+            _parquet_records(path, field)
+            if kind == ".parquet"
+            else _text_records(path, field, encoding)
+        )
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise ValueError(f"{path} is damaged, or is not a gzip file: {error}") from None
+
+
+def _kind(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _folder_records(
+    folder: Path, field: str | None, encoding: str | None
+) -> Iterator[tuple[str, Record]]:
+    """Those of each file of data, by name. A data set's card and licence are none."""
+    found = (file.relative_to(folder) for file in sorted(folder.rglob("*")) if file.is_file())
+    names = [
+        name for name in found if _kind(name) in _KINDS[1:] and not _ASIDE.search(name.as_posix())
+    ]
+    if not names:
+        raise ValueError(f"{folder} holds no .txt, .jsonl, .csv or .parquet file")
+    for name in names:
+        yield from read_records(folder / name, field, encoding)
+
+
+def _parquet_records(path: Path, field: str | None) -> Iterator[tuple[str, Record]]:
+    arrow = require("pyarrow", "data")
+    try:
+        file = require("pyarrow.parquet", "data").ParquetFile(path)
+        names = file.schema_arrow.names
+        columns = [names[index] for index in pick_fields(names, field, str(path))]
+        rows = (
+            row for batch in file.iter_batches(256, columns=columns) for row in batch.to_pylist()
+        )
+        for number, row in enumerate(rows, 1):
+            yield f"{path}, row {number}", record_of(row, field, f"{path}, row {number}")
+    except arrow.ArrowException as error:
+        raise ValueError(f"{path} is damaged, or is not a Parquet file: {error}") from None
+
+
+def _text_records(
+    path: Path, field: str | None, encoding: str | None
+) -> Iterator[tuple[str, Record]]:
+    kind, opener = _kind(path), gzip.open if path.suffix.lower() == ".gz" else open
+    with opener(path, "rb") as raw:
         head, rest = raw.read(_HEAD_BYTES), raw.readline(MAX_RECORD)  # whole characters only
     guess = from_bytes(head + rest + bytes(-len(rest) % 4), cp_isolation=_ENCODINGS).best()
     encoding = encoding or (guess.encoding if guess else "utf_8")
     try:
-        with path.open(encoding=encoding) as file:
-            if kind in (".jsonl", ".ndjson"):
+        with opener(path, "rt", encoding=encoding) as file:
+            if kind == ".json" and not _is_json_lines(file):
+                yield from _whole_json(file, field, path)
+            elif kind in _JSON:
                 yield from _json_records(_lines(file, path), field, path)
             elif kind in (".csv", ".tsv"):
                 yield from _csv_records(_lines(file, path), field, path)
@@ -75,6 +143,33 @@ def _lines(file: TextIO, path: Path) -> Iterator[str]:
         yield line.removeprefix("\ufeff")  # files joined with `cat` keep each part's mark
 
 
+def _is_json_lines(file: TextIO) -> bool:
+    """Whether the first line is a value, with more after it."""
+    first = (line for line in iter(lambda: file.readline(MAX_RECORD), "") if line.strip())
+    line, more = next(first, ""), next(first, "")
+    file.seek(0)
+    try:
+        json.loads(line.removeprefix("\ufeff"), strict=False)
+    except (ValueError, RecursionError):
+        return False
+    return bool(more)
+
+
+def _whole_json(file: TextIO, field: str | None, path: Path) -> Iterator[tuple[str, Record]]:
+    if len(text := file.read(MAX_JSON + 1)) > MAX_JSON:
+        raise ValueError(f"{path} is over the limit of {MAX_JSON:,} characters: use JSON lines")
+    try:
+        value = json.loads(text.removeprefix("\ufeff"), strict=False)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(value, list | dict):
+        value = [value]
+    try:
+        yield from ((f"{path}, {where}", record) for where, record in records_in(value, field))
+    except ValueError as error:
+        raise ValueError(f"{path}, {error}") from None
+
+
 def _json_records(
     lines: Iterable[str], field: str | None, path: Path
 ) -> Iterator[tuple[str, Record]]:
@@ -97,7 +192,7 @@ def _csv_records(
     if not "".join(head).strip():
         return
     skipped, separator, names = _find_header(head, field)
-    column = pick_field(names, field, f"{path}, line {skipped + 1}")
+    columns = pick_fields(names, field, f"{path}, line {skipped + 1}")
     body, raw = tee(chain(head[skipped + 1 :], lines))
     # Unless the header has spaces after its separators, those that open a cell are indentation.
     padded = f"{separator} " in head[skipped]
@@ -114,12 +209,12 @@ def _csv_records(
                 )
             if not "".join(row).strip() or row == names:
                 continue
-            if "".join(row[len(names) :]).strip() or len(row) <= column:
+            if "".join(row[len(names) :]).strip() or len(row) <= max(columns):
                 raise ValueError(
                     f"{where} has {len(row)} fields, but the header has {len(names)}: text that "
                     f"holds {separator!r} or a line break must be in double quotes"
                 )
-            yield where, row[column]
+            yield where, record_of({names[i]: row[i] for i in columns}, field, where)
     except csv.Error as error:
         where = f"{path}, line {skipped + 1 + rows.line_num}"
         raise ValueError(f"{where}: {error}; {_QUOTING}") from None

@@ -7,6 +7,9 @@ from typing import Any
 _FIELDS = ("text", "messages", "conversations", "content", "prompt", "sentence", "document", "body")
 _CALLS = ("tool_calls", "function_call")
 _OTHER_SPELLINGS = ("text", "parts", "value", "message")  # of "content"
+_ASKED = ("prompt", "question", "instruction", "query", "problem", "input")
+_ANSWERED = ("completion", "response", "answer", "output", "solution", "chosen", "target")
+_BESIDE = ("system", "context")
 
 Record = str | list[Mapping]
 
@@ -15,13 +18,22 @@ class Verbatim(str):
     """Text that has its own line endings, so that none is added."""
 
 
+class Exchange(list):
+    """A question and its answer, from fields of their own. They need no chat template."""
+
+
 def records_in(source: Any, field: str | None) -> Iterator[tuple[str, Record]]:
     """Each record of an iterable, or of one column of a dict or data frame, after its place."""
     if isinstance(source, Mapping) or (hasattr(source, "columns") and hasattr(source, "keys")):
         names = list(source.keys())
-        source = source[names[pick_field(names, field, "the calibration data")]]
-        if isinstance(source, str | Mapping) or _is_conversation(source):  # a row, not columns
-            source = [source]
+        picked = [names[index] for index in pick_fields(names, field, "the calibration data")]
+        columns = [source[name] for name in picked]
+        if isinstance(columns[0], str | Mapping) or _is_conversation(columns[0]):  # a row
+            columns = [[cell] for cell in columns]
+        rows = zip(*columns, strict=True)
+        source = (
+            (dict(zip(picked, row, strict=True)) for row in rows) if columns[1:] else columns[0]
+        )
     for index, item in enumerate(source):
         yield f"item {index}", record_of(item, field, f"item {index}")
 
@@ -29,8 +41,12 @@ def records_in(source: Any, field: str | None) -> Iterator[tuple[str, Record]]:
 def record_of(item: Any, field: str | None, where: str) -> Record:
     """The text or conversation in a string, a list of messages or a dict."""
     if isinstance(item, Mapping):
-        item = item[list(item)[pick_field(list(item), field, where)]]
-    if item is None or item == []:
+        names = [list(item)[index] for index in pick_fields(list(item), field, where)]
+        if names[1:]:
+            return _exchange({_plain(name): record_of(item[name], None, where) for name in names})
+        item = item[names[0]]
+    item = item.tolist() if hasattr(item, "tolist") else item  # a data frame's cell
+    if item is None or item == [] or item != item:  # NaN is an empty cell
         return ""
     if isinstance(item, str):
         return item
@@ -39,17 +55,44 @@ def record_of(item: Any, field: str | None, where: str) -> Record:
     raise ValueError(f"{where} holds {item!r:.60}, which is neither text nor a list of messages")
 
 
+def _exchange(parts: dict[str, Record]) -> Record:
+    turns: list[Mapping] = []
+    for name, part in parts.items():
+        role = "assistant" if name in _ANSWERED else "system" if name == "system" else "user"
+        if not isinstance(part, str):
+            turns += part
+        elif turns and turns[-1]["role"] == role and part:
+            turns[-1] = {"role": role, "content": f"{turns[-1]['content']}\n\n{part}"}
+        elif part:
+            turns.append({"role": role, "content": part})
+    return Exchange(turns) if turns else ""
+
+
+def _plain(name: object) -> str:
+    return str(name).strip().casefold()
+
+
+def _pair(names: list[Any]) -> list[int]:
+    """The positions of a question's fields and then of its answer's, if there are both."""
+    plain = list(map(_plain, names))
+    asked, answered = ([plain.index(n) for n in kind if n in plain] for kind in (_ASKED, _ANSWERED))
+    if not (asked and answered) or {"text", "messages", "conversations"} & set(plain):
+        return []
+    return [*(plain.index(name) for name in _BESIDE if name in plain), *asked, *answered]
+
+
 def matches(names: list[Any], field: str | None) -> list[int]:
     """Positions of the names that may hold the text. "text" wins over the other usual names."""
-    plain = [str(name).strip().casefold() for name in names]
-    wanted = [field.strip().casefold()] if field else ["text"] if "text" in plain else _FIELDS
-    return [index for index, name in enumerate(plain) if name in wanted]
+    plain = list(map(_plain, names))
+    wanted = [_plain(field)] if field else ["text"] if "text" in plain else _FIELDS
+    return (not field and _pair(names)) or [i for i, name in enumerate(plain) if name in wanted]
 
 
-def pick_field(names: list[Any], field: str | None, where: str) -> int:
+def pick_fields(names: list[Any], field: str | None, where: str) -> list[int]:
+    """The position of the text; or those of a question and its answer."""
     found = matches(names, field)
-    if len(found) == 1:
-        return found[0]
+    if len(found) == 1 or (not field and _pair(names)):
+        return found
     wanted = repr(field) if field else "the text"
     cause = "several fields could be" if found else "no field is named as"
     raise ValueError(f"{where}: {cause} {wanted}; name the field to read among {names!r:.200}")
@@ -65,7 +108,7 @@ def _message(message: Mapping, where: str) -> Mapping:
     if "role" in message:
         wordless = "content" in message or any(map(message.get, _CALLS))
         if message.get("content") or (wordless and not any(map(message.get, _OTHER_SPELLINGS))):
-            return {**message, "content": message.get("content") or ""}
+            return {**message, "content": _spelt_out(message.get("content") or "", where)}
     elif "from" in message and "value" in message:  # ShareGPT's spelling
         roles = {"human": "user", "gpt": "assistant"}
         return {"role": roles.get(message["from"], message["from"]), "content": message["value"]}
@@ -74,9 +117,32 @@ def _message(message: Mapping, where: str) -> Mapping:
     )
 
 
+def _spelt_out(content: Any, where: str) -> Any:
+    """With the words of each part under "text", where chat templates look for them."""
+    if not isinstance(content, list):
+        return content
+    parts = []
+    for part in content:
+        if (
+            isinstance(part, Mapping)
+            and str(part.get("type")).endswith("text")
+            and not part.get("text")
+        ):
+            words = [value for key, value in part.items() if key != "type" and value]
+            if len(words) > 1 or not all(isinstance(value, str) for value in words):
+                raise ValueError(
+                    f'{where} has a part without "text"; its fields are {list(part)!r:.200}'
+                )
+            part = {"type": "text", "text": "".join(words)}
+        parts.append(part)
+    return parts
+
+
 def render(messages: list[Mapping], tokenizer: Any, where: str) -> str:
     """A conversation through the chat template. Warns of a turn that the template leaves out."""
     template = getattr(tokenizer, "chat_template", None)
+    if not template and isinstance(messages, Exchange):
+        return "\n".join(text for one in messages for text in _texts(one["content"], where))
     if not template:
         raise ValueError(
             f"{where} is a conversation, but the tokenizer has no chat template: use an "
