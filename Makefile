@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 # Each ExecuTorch release is built for one torch. With any other, its tests are left out.
 WITH_test := $(if $(filter torch==2.13.%,$(TORCH)),executorch==1.4.1)
 
-.PHONY: demo test test-all lint
+.PHONY: demo test test-all lint wheel
 
 demo: $(VENV)/.transformers
 	$(BIN)/python tutorials/01_quantize_compile_export.py
@@ -26,6 +26,9 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+wheel: $(VENV)/.transformers
+	$(BIN)/python tools/build_wheel.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -231,8 +231,9 @@ def compile_(model: nn.Module, *, cache_dtype: torch.dtype | None = None, **opti
     """Make a model fast, in place.
 
     For a generative transformers model, or a peft model around one, this changes only `generate`,
-    which compiles on its first call; a CPU keeps the result on disk. For any other module it is
-    `model.compile(backend="qsubclass", **options)`.
+    which compiles on its first call; a CPU keeps the result on disk. A transformers text encoder on
+    a CPU, or a model around one, gets its blocks compiled in the same way, for inference at any
+    size. For any other module, or with options, it is `model.compile(backend="qsubclass", ...)`.
 
     Args:
         cache_dtype: What the key/value cache holds on a CPU; by default, the model's dtype. With
@@ -250,7 +251,12 @@ def compile_(model: nn.Module, *, cache_dtype: torch.dtype | None = None, **opti
     if not (generative and hasattr(model, "generate")):
         if cache_dtype is not None:
             raise TypeError(f"cache_dtype is for generative models, not a {type(model).__name__}")
-        model.compile(backend="qsubclass", **options)
+        from qsubclass.generation import encoders
+
+        if encoder := not options and encoders.find(model):
+            encoders.compile_encoder_(encoder)
+        else:
+            model.compile(backend="qsubclass", **options)
     elif options:
         raise TypeError(
             f"compile_ takes only cache_dtype for a generative model, not {listed(options)}"

@@ -103,7 +103,7 @@ def test_a_new_runtime_is_a_target(pocket, model):
 
 def test_a_new_runtime_is_heard_in_a_dry_run_and_in_a_save(pocket, model):
     assert "Pocket" in Job("float", "out", intx_weight_only(8, 32)).forecast().readers
-    job = Job("float", "out", int4_weight_only(32))
+    job = Job("float", "out", int4_weight_only(32), format="compressed-tensors")
     assert "Pocket" not in job.forecast().readers
     assert "Caution: Pocket reads 2 and 8 bits" in str(job.forecast())
     with pytest.warns(UserWarning, match="but Pocket reads 2 and 8 bits"):

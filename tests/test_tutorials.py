@@ -71,7 +71,8 @@ def test_a_reranker_runs_from_cpp(tmp_path, monkeypatch, capsys):
 def test_a_sentence_encoder_is_packed_in_a_new_process(tmp_path, monkeypatch, capsys):
     pytest.importorskip("sentence_transformers")
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
-    hf.BertModel(hf.BertConfig(256, num_hidden_layers=1, **sizes)).save_pretrained(tmp_path)
+    sizes |= {"vocab_size": 256, "num_hidden_layers": 1}
+    hf.BertModel(hf.BertConfig(**sizes)).save_pretrained(tmp_path)
     byte_tokenizer(pad_token="!", model_max_length=32).save_pretrained(tmp_path)
     monkeypatch.setattr(sys, "argv", ["", str(tmp_path)])
     runpy.run_path(str(ROOT / "tutorials" / "10_sentence_encoder.py"), run_name="__main__")

@@ -70,7 +70,10 @@ class Writer:
         work = _working_dtype(dtype, blocks)
         codes = self.constant(f"{name}.codes", blocks.codes.flatten(1))
         # `Gather` refuses an index past the end, where the quantized op would give zeros.
-        indices = op.Gather(op.Range(*(op.Constant(value_int=n) for n in (0, call.n, 1))), indices)
+        past = op.Div(indices, op.CastLike(op.Constant(value_int=call.n), indices))
+        indices = op.Add(
+            indices, op.CastLike(op.Gather(op.Constant(value_ints=[0]), past), indices)
+        )
         inputs = [codes, indices, *self.grids(name, blocks, work)]
         axes = {"gather_axis": 0, "quantize_axis": 1}
         rows = _blocked_op("GatherBlockQuantized", inputs, blocks, work, **axes)

@@ -91,6 +91,9 @@ class CompressedTensors(FolderFormat):
         scheme = group.scheme
         if scheme.type:
             return compressed_floats.describe(stored, group)
+        for part in ("weight_global_scale", "input_global_scale"):
+            if part in stored:
+                raise stored.error(part, "belongs to a variant for floats, but these are integers")
         if group.packed:
             header = _packed_header(stored, scheme)
         else:

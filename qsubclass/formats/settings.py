@@ -88,7 +88,7 @@ class Pattern:
     """A config's regular expression. One that backtracks without end is an error that names it."""
 
     def __init__(self, text: str, settings: Settings) -> None:
-        self._text, self._settings, self._seconds_left = text, settings, _MATCHING_SECONDS
+        self.pattern, self._settings, self._seconds_left = text, settings, _MATCHING_SECONDS
         try:
             re.compile(text)  # whose syntax the format's other readers have
             self._compiled = regex.compile(text)
@@ -100,7 +100,7 @@ class Pattern:
         try:
             return bool(self._compiled.match(name, timeout=max(self._seconds_left, 1e-3)))
         except TimeoutError:
-            raise self._settings.error(f"{self._text!r:.200} takes too long to match") from None
+            raise self._settings.error(f"{self.pattern!r:.200} takes too long to match") from None
         finally:  # what a sound pattern takes does not add up
             self._seconds_left -= max(0.0, time.process_time() - started - 1e-3)
 

@@ -8,6 +8,7 @@ calls.py      one block as a function of plain tensors
 cache.py      lets transformers' key/value cache be written in place
 loop.py       greedy decoding and sampling; draft.py guesses ahead for it
 warpers.py    top-p sampling without sorting the vocabulary
+encoders.py   the same packages, for the blocks of a text encoder
 graphs.py     on a GPU: captures a step, and keeps it for as long as it fits the model
 static.py     on a GPU: a step whose tensors never move, over blocks that `torch.compile` shares
 """

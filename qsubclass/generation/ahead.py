@@ -30,7 +30,7 @@ from qsubclass.generation.calls import (
     store,
     unflatten,
 )
-from qsubclass.generation.packages import CONDITION, holds
+from qsubclass.generation.packages import CONDITION, Package, holds
 from qsubclass.generation.probe import Seen, copy_of
 from qsubclass.generation.upstream import parts_of
 from qsubclass.kernels.cpu.attention import decode_attention
@@ -63,6 +63,15 @@ def build(call: Call, seen: Seen, file: Path) -> None:
         graph, fakes, condition = trace(call, seen)
         notes = {"aot_inductor.metadata": {CONDITION: condition}}
         upstream.compile_ahead(graph, fakes, _SETTINGS | notes, file)
+
+
+def interpreted(call: Call, seen: Seen) -> Package:
+    """For a machine without a compiler: the same graph, with our passes, run from Python."""
+    graph, _, condition = trace(call, seen)
+    Passes()(graph.graph)
+    graph.graph.set_codegen(fx.graph.CodeGen())  # which takes its inputs as they come
+    graph.recompile()
+    return Package(lambda inputs: list(graph.forward(*inputs)), condition)
 
 
 def trace(call: Call, seen: Seen) -> tuple[fx.GraphModule, list[Any], str]:

@@ -14,7 +14,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qsubclass.kernels.cpu.build import find_compiler
+from qsubclass.diagnostics import warn_once
+from qsubclass.kernels.cpu.build import BuildError, find_compiler
 from qsubclass.storage.cache import cached
 
 CONDITION = "qsubclass_condition"
@@ -30,6 +31,16 @@ _SHAPING = ("generation", "compiler", "tensor", "layouts", "kernels/cpu")
 """The rooms whose code ends up in a package."""
 
 _loaded: dict[str, Package] = {}
+
+
+def can_build() -> bool:
+    """If not, this warns."""
+    try:
+        find_compiler()
+    except BuildError as error:
+        warn_once(f"compile_ runs its graphs op by op, which is slower: {error}")
+        return False
+    return True
 
 
 def load_package(description: str, build: Callable[[Path], None]) -> Package:

@@ -1,7 +1,9 @@
 """Gives each kind of block a package, and keeps those that compute what their blocks do."""
 
 import inspect
+import threading
 from collections import Counter
+from collections.abc import Hashable
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,9 +18,12 @@ from torch import Tensor, nn
 from qsubclass.diagnostics import first_line, progress
 from qsubclass.generation import packages, probe, upstream
 from qsubclass.generation.calls import BATCH, Call
+from qsubclass.generation.fingerprint import state_of
 from qsubclass.generation.probe import LARGE, LONG_STEP, PROMPT, SMALL, STEP, UNPADDED, Seen
 from qsubclass.generation.running import Compiled, Planned, Shared
 
+_planning = threading.RLock()  # torch's compiler takes one graph at a time
+_MAX_PLANS = 16
 _MOST_KINDS = 8  # each takes half a minute to compile
 _TOLERANCE = 0.05  # of a block's change to its input; rounding inputs to int8 can differ by a step
 
@@ -28,6 +33,28 @@ class Plan:
     blocks: dict[str, Planned] = field(default_factory=dict)
     left: dict[str, str] = field(default_factory=dict)
     """Why each other block of a step runs its own code"""
+
+
+def plan_for(
+    model: Any,
+    blocks: dict[str, nn.Module],
+    encoded: Any,
+    cache_dtype: torch.dtype | None,
+    known: dict[Hashable, Plan],
+) -> Plan:
+    """The one in `known` for a model in this state, or else a new one. It never raises."""
+    modules = state_of([*blocks.values(), model.config])
+    state: Any = type(model), tuple(blocks), modules, encoded is None, cache_dtype
+    if (plan := known.get(state)) is None:
+        with _planning, torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng([]):
+            try:
+                plan = make_plan(model, list(blocks), encoded, cache_dtype)
+            except Exception as error:  # any model's code runs here, and may fail in any way
+                plan = Plan(left=dict.fromkeys(blocks, f"a trial failed ({first_line(error)})"))
+            if len(known) >= _MAX_PLANS:
+                del known[next(iter(known))]
+            known[state] = plan
+    return plan
 
 
 def make_plan(model: Any, paths: list[str], encoded: Any, cache_dtype: torch.dtype | None) -> Plan:
@@ -56,6 +83,8 @@ def make_plan(model: Any, paths: list[str], encoded: Any, cache_dtype: torch.dty
         _compile(kinds, plan)
         waiting = [path for path in waiting if path not in plan.blocks]
     plan.left = {path: why for path, why in plan.left.items() if path not in plan.blocks}
+    for planned in plan.blocks.values():
+        planned.causal = model.can_generate()
     if plan.blocks:
         _check(model, encoded, plan, {SMALL: calls[0], UNPADDED: calls[2]})
     return plan
@@ -84,12 +113,18 @@ def _compile(kinds: dict[str, tuple[Call, dict[str, Seen]]], plan: Plan) -> None
         with closing(progress(f"Compiling {type(seen.block).__name__}, once", 1, at_once=True)):
             ahead.build(call, seen, file)
 
+    def load(description: str, call: Call, seen: Seen) -> packages.Package:
+        if packages.can_build():
+            return packages.load_package(description, partial(build, call, seen))
+        from qsubclass.generation import ahead
+
+        return ahead.interpreted(call, seen)
+
     for number, (description, (call, blocks)) in enumerate(commonest):
         try:
             if number >= room:
                 raise NotImplementedError("too few other blocks are like it")
-            first = next(iter(blocks.values()))
-            package = packages.load_package(description, partial(build, call, first))
+            package = load(description, call, next(iter(blocks.values())))
         except Exception as error:  # any model's code runs here, and a compiler
             plan.left |= dict.fromkeys(blocks, first_line(error))
         else:

@@ -79,8 +79,12 @@ def run(model: Any, paths: list[str], encoded: Any, script: Script, handler: Han
         prompt["encoder_outputs"] = type(encoded)(last_hidden_state=states.to(like))
         if model.main_input_name == "input_ids":
             prompt["attention_mask"] = mask(script.encoded)
+    if model.can_generate():
+        forwards = upstream.forwards(twin, prompt, ids, script.counts)
+    else:  # an encoder, to which each is a text of its own
+        forwards = (twin(input_ids=ids[:, :n], attention_mask=mask(n)) for n in script.counts)
     try:
-        for _ in upstream.forwards(twin, prompt, ids, script.counts):
+        for _ in forwards:
             forward[0] += 1
     except Exception:
         if forward[0] != LONG_STEP:  # some models take only one token at a time

@@ -37,7 +37,9 @@ class Planned:
     follows: str | None
     """The block whose result it takes, with the very same other arguments"""
     takes_prompts: bool = True
-    """Whether a prompt that comes without a mask is causal"""
+    """Whether a prompt that comes without a mask is as `causal` says"""
+    causal: bool = True
+    """False in an encoder, where each token sees all the others"""
 
 
 class Shared:
@@ -64,6 +66,12 @@ class Compiled:
         writes = any(getattr(leaf, "is_written", False) for leaf in call.leaves)
         self._is_simple = self._is_plain and only_keys and not (writes or planned.package.condition)
         self.next: Compiled | None = None
+
+    def alone(self) -> "Compiled":
+        """A copy for one call, which shares nothing with any other: threads may call at once."""
+        twin = object.__new__(Compiled)
+        vars(twin).update(vars(self), _shared=Shared())
+        return twin
 
     def precede(self, other: "Compiled") -> None:
         """Note that the model calls `other` next, on this block's result."""
@@ -98,7 +106,8 @@ class Compiled:
         if (state := self._state(found, sizes)) is None:
             return NotImplemented
         is_prompt = {visible for _, _, visible in layers} == {count} and not call.state
-        if (arguments := read.fitted(sizes, is_prompt and planned.takes_prompts)) is None:
+        is_whole = (is_prompt or not planned.causal) and planned.takes_prompts
+        if (arguments := read.fitted(sizes, is_whole, planned.causal)) is None:
             return NotImplemented
         if condition := planned.package.condition:
             named = {name_of(axis): size for axis, size in arguments[1].items()}
@@ -210,20 +219,20 @@ class _Arguments:
         self._call, self._values, self.size = call, values, call.sizes_in(values[0])
         self._fitted: dict[Any, Any] = {}
 
-    def fitted(self, sizes: dict[Any, int], causal: bool) -> Any:
+    def fitted(self, sizes: dict[Any, int], is_whole: bool, causal: bool) -> Any:
         """The tensors after the hidden states, and every size; or None.
 
-        `causal`: whether several tokens that come without a mask are to get a causal one.
+        `is_whole`: whether several tokens that come without a mask may be given one.
         """
-        key = causal, *sizes.items()
+        key = is_whole, *sizes.items()
         if key not in self._fitted:
-            self._fitted[key] = self._fit(dict(sizes), causal)
+            self._fitted[key] = self._fit(dict(sizes), is_whole, causal)
         return self._fitted[key]
 
-    def _fit(self, sizes: dict[Any, int], causal: bool) -> Any:
+    def _fit(self, sizes: dict[Any, int], is_whole: bool, causal: bool) -> Any:
         count, pairs = self.size[1], zip(self._call.leaves, self.leaves, strict=True)
         lacks_mask = any(leaf is None and getattr(slot, "is_mask", False) for slot, leaf in pairs)
-        if lacks_mask and count > 1 and not (causal and count <= _LONGEST_PROMPT):
+        if lacks_mask and count > 1 and not (is_whole and count <= _LONGEST_PROMPT):
             return None
-        tensors = fitted(self._call.leaves, self.leaves, sizes, causal=count > 1)
+        tensors = fitted(self._call.leaves, self.leaves, sizes, causal=causal and count > 1)
         return None if tensors is None else (tensors[1:], sizes)

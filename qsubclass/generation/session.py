@@ -15,20 +15,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qsubclass.diagnostics import first_line, listed, warn_once
+from qsubclass.diagnostics import listed, warn_once
 from qsubclass.generation import upstream
 from qsubclass.generation.blocks import candidates, needs_python
 from qsubclass.generation.cache import release
 from qsubclass.generation.calls import is_cache
-from qsubclass.generation.fingerprint import state_of
-from qsubclass.generation.plan import Plan, make_plan
+from qsubclass.generation.plan import Plan, plan_for
 from qsubclass.generation.running import Compiled, Shared
 from qsubclass.kernels.cpu.dense import dense_linear
 from qsubclass.kernels.cpu.team import with_team
 from qsubclass.tensor import AffineQuantizedTensor
 
 FEW_ROWS = 16
-_MAX_PLANS = 16
 _SMALL_WEIGHT = 1 << 17  # such as an adapter or a router
 _CAPTURES = ("output_attentions", "output_hidden_states", "output_router_logits")
 
@@ -37,7 +35,6 @@ _handlers: ContextVar[Handlers] = ContextVar("handlers")
 _session: ContextVar["Session | None"] = ContextVar("session", default=None)
 _users: Counter[int] = Counter()
 _lock = threading.Lock()
-_planning = threading.RLock()  # torch's compiler takes one graph at a time
 
 
 def _detour(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -140,7 +137,8 @@ class _Engine:
 
     def _prepare(self, encoded: Any) -> Handlers:
         model, session, blocks = self._model, self._session, dict(candidates(self._model))
-        plan, handlers = self._plan(blocks, encoded), Handlers()
+        plan = plan_for(model, blocks, encoded, self._cache_dtype, self._plans)
+        handlers = Handlers()
         left, ready = dict(plan.left), dict[str | None, Compiled]()
         for path, planned in plan.blocks.items():
             block = blocks[path]
@@ -175,21 +173,6 @@ class _Engine:
             bool(plan.blocks) and not left and small and served and upstream.uses_sdpa(model)
         )
         return handlers
-
-    def _plan(self, blocks: dict[str, nn.Module], encoded: Any) -> Plan:
-        model, plans = self._model, self._plans
-        modules = state_of([*blocks.values(), model.config])
-        state: Any = type(model), tuple(blocks), modules, encoded is None, self._cache_dtype
-        if (plan := plans.get(state)) is None:
-            with _planning, torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng([]):
-                try:
-                    plan = make_plan(model, list(blocks), encoded, self._cache_dtype)
-                except Exception as error:  # any model's code runs here, and may fail in any way
-                    plan = Plan(left=dict.fromkeys(blocks, f"a trial failed ({first_line(error)})"))
-                if len(plans) >= _MAX_PLANS:
-                    del plans[next(iter(plans))]
-                plans[state] = plan
-        return plan
 
     def _run_block(self, compiled: Compiled, name: str, args: tuple, kwargs: dict) -> Any:
         result = compiled(args, kwargs)

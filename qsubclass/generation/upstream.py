@@ -149,6 +149,24 @@ def has_foreign_hooks(module: Any) -> bool:
     )
 
 
+def is_intercepted() -> bool:
+    """Whether a mode or a tracer wants to see every op."""
+    modes = torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack()
+    return bool(modes or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active())
+
+
+def collects_outputs() -> bool:
+    """Whether those hooks are at work in this forward."""
+    return bool(_collector().get())
+
+
+@functools.cache
+def _collector() -> Any:
+    from transformers.utils import output_capturing
+
+    return output_capturing._active_collector
+
+
 def own_loop(model: Any, *args: Any, **kwargs: Any) -> Any:
     """transformers' loop for greedy decoding and sampling."""
     return model._sample(*args, **kwargs)

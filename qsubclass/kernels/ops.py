@@ -108,6 +108,4 @@ def _warn_of_fallback(layout: str, device: torch.device) -> None:
             "qsubclass's GPU kernels need Triton 3.6 or later and an NVIDIA card of compute "
             f"capability 8.0 or later. This {device.type} device lacks one or both"
         )
-    warn_once(
-        f"{cause}, so each product dequantizes the weight first. The results are right, but slow."
-    )
+    warn_once(f"{cause}, so products run in plain PyTorch. The results are right, but slow.")

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import torch
@@ -14,6 +15,7 @@ from qsubclass.affine import Affine, round_activations
 from qsubclass.diagnostics import warn_once
 from qsubclass.kernels.lookup import define_embedding
 from qsubclass.kernels.ops import define_linear
+from qsubclass.layouts import plain_products
 from qsubclass.number_types import TYPES
 from qsubclass.rotation import BLOCKS
 
@@ -144,12 +146,13 @@ class Layout(ABC):
         bits: int,
         group_size: int,
         int8_inputs: bool,
+        product: Callable[..., Tensor] = plain_products.dequantized,
     ) -> Tensor:
-        """What `op` computes, in plain PyTorch: the fallback, and the export decomposition."""
-        scheme = Scheme(bits, group_size, zeros is None)
-        weight = cls().unpack(Packed(codes, scales, zeros), n, x.shape[-1], scheme).dequantize()
+        """What `op` computes, in plain PyTorch: the export decomposition, and the fallback."""
+        packed, scheme = Packed(codes, scales, zeros), Scheme(bits, group_size, zeros is None)
         inputs = round_activations(x, group_size, input_grid) if int8_inputs else x.float()
-        return F.linear(inputs, weight, None if bias is None else bias.float()).to(x.dtype)
+        unpack = partial(cls().unpack, packed, n, x.shape[-1], scheme)
+        return product(inputs, packed, unpack, bias).to(x.dtype)
 
     @classmethod
     def reference_embedding(
@@ -184,7 +187,7 @@ def register_layout(name: str) -> Callable[[L], L]:
         if name in LAYOUTS:
             raise ValueError(f"the layout name {name!r} is taken by {LAYOUTS[name].__name__}")
         cls.name = name
-        cls.op = define_linear(name, cls.reference_linear)
+        cls.op = define_linear(name, partial(cls.reference_linear, product=plain_products.fastest))
         cls.embedding_op = define_embedding(name, cls.reference_embedding)
         LAYOUTS[name] = cls
         return cls

@@ -1,6 +1,8 @@
 """What the ops of `kernels/wide.py` compute, in plain PyTorch: the fallback, and for export."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor
 
 from qsubclass.affine import round_activations
 from qsubclass.kernels import wide
+from qsubclass.layouts import plain_products
 from qsubclass.layouts.base import Packed, Scheme
 from qsubclass.layouts.cpu_blocked import CpuBlockedLayout
 from qsubclass.rotation import Rotation
@@ -21,13 +24,15 @@ def read_weight(*args: Any) -> tuple[Packed, int, Scheme, Rotation | None]:
     return Packed(codes, scales, zeros), n, scheme, Rotation(block, signs) if block else None
 
 
-def reference_linear(x: Tensor, *args: Any) -> Tensor:
+def reference_linear(
+    x: Tensor, *args: Any, product: Callable[..., Tensor] = plain_products.dequantized
+) -> Tensor:
     *described, int8_inputs, bias = args
     packed, n, scheme, rotation = read_weight(*described)
-    weight = CpuBlockedLayout().unpack(packed, n, x.shape[-1], scheme).dequantize()
+    unpack = partial(CpuBlockedLayout().unpack, packed, n, x.shape[-1], scheme)
     inputs = rotation.apply(x) if rotation else x.float()
     inputs = round_activations(inputs, scheme.group_size) if int8_inputs else inputs
-    return F.linear(inputs, weight, None if bias is None else bias.float()).to(x.dtype)
+    return product(inputs, packed, unpack, bias).to(x.dtype)
 
 
 def reference_embedding(indices: Tensor, *args: Any) -> Tensor:
@@ -38,4 +43,4 @@ def reference_embedding(indices: Tensor, *args: Any) -> Tensor:
     return affine.dequantize(dtype).reshape(*indices.shape, k)
 
 
-wide.implement(reference_linear, reference_embedding)
+wide.implement(partial(reference_linear, product=plain_products.fastest), reference_embedding)

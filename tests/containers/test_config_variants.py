@@ -15,9 +15,17 @@ from checkpoints import (
     random_llama,
     save_quietly,
 )
+from families import llama
 from reference import random_weight
 
-from qsubclass import CheckpointError, FallbackWarning, from_pretrained, int8_dynamic, quantize_
+from qsubclass import (
+    CheckpointError,
+    FallbackWarning,
+    from_pretrained,
+    int8_dynamic,
+    intx_weight_only,
+    quantize_,
+)
 
 
 @pytest.mark.parametrize(
@@ -153,3 +161,60 @@ def test_awq_scales_on_an_activation(tmp_path):
     assert_same_model(from_pretrained(save_quietly(loaded, tmp_path, "awq")), loaded)
     with pytest.raises(ValueError, match="only format='awq'"):
         save_quietly(loaded, tmp_path, "gptq")
+
+
+def test_of_two_patterns_the_one_that_sorts_first_wins(tmp_path):
+    model = llama()
+    quantize_(model, {"*.down_proj": intx_weight_only(8, 32), "*": intx_weight_only(4, 32)})
+
+    def edit(settings):
+        groups = {
+            group["weights"]["num_bits"]: group for group in settings["config_groups"].values()
+        }
+        groups[4]["targets"], groups[8]["targets"] = ["re:.*proj$"], ["re:.*down_proj$"]
+        settings["config_groups"] = {"group_0": groups[4], "group_1": groups[8]}
+
+    edit_settings(save_quietly(model, tmp_path), edit)
+    assert_same_model(from_pretrained(tmp_path), model)
+
+
+def test_a_pattern_that_backtracks_is_quick_or_named(tmp_path, monkeypatch):
+    monkeypatch.setattr("qsubclass.formats.settings._MATCHING_SECONDS", 0.2)
+    model = random_llama()
+    edit_settings(
+        save_quietly(model, tmp_path), lambda s: s["ignore"].append(r"re:(\w+\.?)*lm_head")
+    )
+    assert_same_model(from_pretrained(tmp_path), model)
+    edit_settings(tmp_path, lambda settings: settings["ignore"].append(r"re:((.*)\2?)*(?=\d\d)"))
+    with pytest.raises(CheckpointError, match="takes too long to match"):
+        from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("packing", ["auto_round", "auto_round:gptqmodel"])
+def test_auto_rounds_packings_with_true_zero_points(packing, tmp_path):
+    model = random_llama(4, 32, False)
+    theirs = {"quant_method": "auto-round", "packing_format": packing, "data_type": "int"}
+
+    def edit(settings):
+        settings.clear()
+        settings |= theirs | {"bits": 4, "group_size": 32, "sym": False}
+
+    edit_settings(save_quietly(model, tmp_path, "gptq_v2"), edit)
+    assert_same_model(from_pretrained(tmp_path), model)
+
+
+def test_a_hub_cache_needs_only_transformers_files(tmp_path):
+    """Its list of the repository's files names some for another library, which it never fetched."""
+    model, commit, repo = random_llama(), "0" * 40, tmp_path / "models--some--model"
+    save_quietly(model, repo / "snapshots" / commit)
+    (repo / "refs").mkdir()
+    (repo / "refs" / "main").write_text(commit)
+    names = ["config.json", "model.safetensors", "params.json", "consolidated.safetensors"]
+    (repo / "trees").mkdir()
+    files = {name: {"size": 1, "blob_id": commit} for name in names}
+    (repo / "trees" / f"{commit}.json").write_text(
+        json.dumps({"format_version": 1, "files": files})
+    )
+    assert_same_model(
+        from_pretrained("some/model", cache_dir=tmp_path, local_files_only=True), model
+    )

@@ -145,7 +145,7 @@ FLOAT8 = {"g": {"targets": ["Linear"], "weights": {"num_bits": 8, "type": "float
         ("gptq", {"pack_dtype": "int16"}, "'int16' is not supported"),
         ("gptq", {"dynamic": {"(": {}}}, "not a valid regular expression"),
         ("gptq", {"quant_method": "awq"}, "'gptq' is not supported"),
-        ("gptq", {"quant_method": "bitsandbytes"}, "'bitsandbytes' is not supported"),
+        ("gptq", {"quant_method": "hqq"}, "'hqq' is not supported"),
         ("awq", {"version": "gemv"}, "'gemv' is not supported"),
         ("awq", {"backend": "llm-awq"}, "'llm-awq' is not supported"),
         ("static", {"kv_cache_scheme": {"num_bits": 8}}, "kv_cache_scheme is set"),
@@ -153,7 +153,7 @@ FLOAT8 = {"g": {"targets": ["Linear"], "weights": {"num_bits": 8, "type": "float
         (
             "static",
             {"config_groups": FLOAT8, "format": "int-quantized"},
-            "'float' is not supported",
+            "format='int-quantized' is not supported",
         ),
         ("static", {"ignore": ["re:.*q_proj"]}, "q_proj.weight_scale' .* the config ignores"),
     ],

@@ -235,3 +235,12 @@ def test_gptq_auto_chooses_k_and_iq_types_and_a_file_can_be_quantized_again(tmp_
     assert hf.AutoTokenizer.from_pretrained(job.path).encode("a b") == usual_tokenizer().encode(
         "a b"
     )
+
+
+def test_longrope_claims_only_the_context_in_which_llama_cpp_agrees(tmp_path):
+    """llama.cpp picks its factors by the context's size, and transformers by the text's."""
+    rope = {**LONGROPE, "original_max_position_embeddings": 512, "partial_rotary_factor": 1.0}
+    model = tiny(num_attention_heads=8, max_position_embeddings=2048, rope_parameters=rope)
+    write_model(model, tmp_path / "a.gguf", usual_tokenizer())
+    assert gguf.GGUFReader(tmp_path / "a.gguf").fields["llama.context_length"].contents() == 512
+    assert relative_error(llama_cpp().logits(tmp_path / "a.gguf", IDS), logits(model)) < 5e-3

@@ -71,7 +71,7 @@ def test_a_missing_tensor_is_an_error(own):
 
 def test_without_the_quantizer_loading_fails_rather_than_guess(own, monkeypatch):
     monkeypatch.delitem(auto.AUTO_QUANTIZATION_CONFIG_MAPPING, "qsubclass")
-    with pytest.raises(RuntimeError):
+    with pytest.raises(ValueError, match="this needs qsubclass"):
         hf.AutoModelForCausalLM.from_pretrained(own)
 
 

@@ -231,3 +231,12 @@ torch.onnx.export(torch.export.load("m.pt2"), f="m.onnx", optimize=False)
     onnx.checker.check_model(tmp_path / "m.onnx")
     graph = onnx.load(tmp_path / "m.onnx").graph
     assert {t.name for t in graph.initializer} == {"bias", "weight.codes", "weight.scales"}
+
+
+def test_an_id_past_a_tables_end_is_an_error():
+    table = nn.Sequential(nn.Embedding(50, 64))
+    quantize_(table, {"0": int4_weight_only(32)})
+    program = export(table, (torch.tensor([49]),))
+    assert_near(run(program, torch.tensor([49]))[0], table(torch.tensor([49])))
+    with pytest.raises(Exception, match="out of data bounds"):
+        run(program, torch.tensor([50]))

@@ -121,8 +121,8 @@ def test_we_take_torchaos_table_of_configs():
     assert len(report.layers) == 9 and report.skipped["lm_head"] == "output head"
 
 
-def test_saving_after_torchaos_quantize_names_the_way(tmp_path):
+def test_saving_after_torchaos_quantize(tmp_path):
     model = families.llama()
     ao.quantize_(model, qsubclass.int4_weight_only(32))
-    with pytest.raises(RuntimeError, match=r"qsubclass\.save_pretrained"):
-        model.save_pretrained(tmp_path)
+    model.save_pretrained(tmp_path)
+    families.assert_equal_weights(qsubclass.from_pretrained(tmp_path), model)

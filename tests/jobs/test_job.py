@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from checkpoints import contents
+from checkpoints import contents, edit_header
 from families import values
 from reference import byte_tokenizer, tiny_llama
 
@@ -63,6 +63,8 @@ def test_python_and_the_command_line_write_the_same_files(tmp_path, capsys, flag
     assert capsys.readouterr().out == f"{job.forecast()}\n"
     assert main(command) == 0
     job.run()
+    for folder in (job.path, tmp_path / "command"):  # safetensors writes its metadata in any order
+        edit_header(folder / "model.safetensors", sort_metadata)
     assert contents(job.path) == contents(tmp_path / "command")
     assert {"model.safetensors", "tokenizer.json"} <= contents(job.path).keys()
 
@@ -84,3 +86,7 @@ def test_making_a_job_refuses_a_folder_in_use(tmp_path):
         Job("float", tmp_path, int4_weight_only())
     Job("float", tmp_path, int4_weight_only(), overwrite=True).run()
     assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+def sort_metadata(header):
+    header["__metadata__"] = dict(sorted(header["__metadata__"].items()))

@@ -5,6 +5,7 @@ import weakref
 import pytest
 import torch
 import torch.distributed as dist
+from reference import random_weight
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 
@@ -90,3 +91,11 @@ def test_swapping_is_foreseen(hold):
     del holder
     assert upstream.can_swap(x)
     torch.utils.swap_tensors(x, torch.zeros(2))
+
+
+def test_subclasses_are_asked_before_their_data_is_shared():
+    plain, weight = torch.ones(2), random_weight(32, 64)[0]
+    assert callable(upstream.ask_subclasses_about_sharing)  # which importing the library has called
+    assert upstream.can_share_data_as_usual(plain, torch.zeros(3))
+    assert not upstream.can_share_data_as_usual(plain, plain.to_sparse())
+    assert not upstream.can_assign_data(plain, weight)

@@ -1,4 +1,4 @@
-"""The fused CPU kernels: C++ that is built for this host on first use."""
+"""The fused CPU kernels: C++ that a wheel brings, or that is built on first use."""
 
 import functools
 import threading
@@ -25,7 +25,8 @@ def loaded_path() -> str | None:
         return outcome.name
     warn_once(
         f"qsubclass cannot build its CPU kernels: {outcome}\n"
-        "Each product will dequantize the weight first. The results are right, but slow."
+        "Products will run in plain PyTorch: right, but no faster than float32, and with one more "
+        "byte for each weight."
     )
     return None
 

@@ -12,6 +12,7 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -23,6 +24,8 @@ from qsubclass.kernels.cpu.paths import CpuPath
 from qsubclass.storage.cache import cache_folder, cached
 
 SOURCES = Path(__file__).parent / "csrc"
+PREBUILT = Path(__file__).parent / "lib"
+"""A platform wheel has a library here for each path"""
 ARITHMETIC = (
     "even_tiles",
     "table_tiles",
@@ -49,15 +52,29 @@ class BuildError(Exception):
 
 
 def load_fastest(candidates: Sequence[CpuPath]) -> CpuPath:
-    """Load the first of these paths that the compiler knows, and return it."""
+    """Load the first of these paths that the wheel has or the compiler knows, and return it."""
+    if (file := PREBUILT / f"{candidates[0].name}.so").is_file():
+        with suppress(OSError):  # as for a C library older than the builder's
+            _load(file)
+            return candidates[0]
     compiler, path = _choose(candidates)
     name, build = f"{path.name}-{_key(compiler, path)}.so", partial(_build, compiler, path)
     try:
-        # Compiled packages link to it.
-        cached(name, build, lambda file: ctypes.CDLL(str(file), ctypes.RTLD_GLOBAL), "CPU kernels")
+        cached(name, build, _load, "CPU kernels")
     except OSError as error:
         raise BuildError(f"{error}. Set QSUBCLASS_CACHE to a writable folder.") from error
     return path
+
+
+def _load(file: Path) -> None:
+    ctypes.CDLL(str(file), ctypes.RTLD_GLOBAL)  # compiled packages link to it
+
+
+def prebuild(paths: Sequence[CpuPath]) -> None:
+    """Fill PREBUILT. These name no folder of torch's: it is loaded before them, in any release."""
+    PREBUILT.mkdir(exist_ok=True)
+    for path in paths:
+        _build(find_compiler(), path, PREBUILT / f"{path.name}.so", finds_torch=False)
 
 
 def standalone(candidates: Sequence[CpuPath], schemas: Sequence[str]) -> Path:
@@ -127,7 +144,13 @@ def _key(compiler: list[str], path: CpuPath, definitions: str = "") -> str:
     return digest.hexdigest()[:20]
 
 
-def _build(compiler: list[str], path: CpuPath, library: Path, definitions: str = "") -> None:
+def _build(
+    compiler: list[str],
+    path: CpuPath,
+    library: Path,
+    definitions: str = "",
+    finds_torch: bool = True,
+) -> None:
     from torch.utils import cpp_extension  # which takes a while, and knows where conda puts torch
 
     with tempfile.TemporaryDirectory(prefix="build-", dir=library.parent) as folder:
@@ -149,12 +172,9 @@ def _build(compiler: list[str], path: CpuPath, library: Path, definitions: str =
         ]
         with ThreadPoolExecutor() as pool:
             list(pool.map(_run, commands))
-        folders = cpp_extension.library_paths()
-        links = [
-            *(f"{flag}{one}" for one in folders for flag in ("-L", "-Wl,-rpath,")),
-            "-ltorch_cpu",
-        ]
-        _run([*compiler, "-shared", *objects, *links, "-o", str(library)])
+        searches = ("-L", "-Wl,-rpath,")[: 1 + finds_torch]
+        links = [f"{flag}{one}" for one in cpp_extension.library_paths() for flag in searches]
+        _run([*compiler, "-shared", *objects, *links, "-ltorch_cpu", "-o", str(library)])
 
 
 def _run(command: Sequence[str]) -> str:

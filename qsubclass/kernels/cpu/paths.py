@@ -32,6 +32,11 @@ PATHS = (
 )
 
 
+def of_this_platform() -> list[CpuPath]:
+    """The paths for any processor of this host's family."""
+    return [path for path in PATHS if path.features <= torch.cpu.get_capabilities().keys()]
+
+
 def available() -> list[CpuPath]:
     """The paths that this host can run, fastest first."""
     host = torch.cpu.get_capabilities()

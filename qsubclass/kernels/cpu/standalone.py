@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-import torch
-
 # Importing these defines their ops.
 from qsubclass.kernels import wide  # noqa: F401
 from qsubclass.kernels.cpu import attention, build, dense, merged, paths  # noqa: F401
@@ -20,8 +18,7 @@ def kernel_library(instructions: str | None = None) -> Path:
         instructions: The instruction set to build for, such as "avx2" or "portable", for a program
             that will run elsewhere. By default, this processor's fastest.
     """
-    family = torch.cpu.get_capabilities()
-    known = {path.name: path for path in paths.PATHS if path.features <= family.keys()}
+    known = {path.name: path for path in paths.of_this_platform()}
     if instructions is not None and instructions not in known:
         raise ValueError(f"instructions must be one of {', '.join(known)}, not {instructions!r}")
     candidates = [known[instructions]] if instructions else paths.candidates()
