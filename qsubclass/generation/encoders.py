@@ -4,9 +4,11 @@ Libraries call an encoder's `forward` directly, so there is no call for us to ta
 a detour instead, and looks at every call whether it is still as it was compiled.
 """
 
-from collections.abc import Hashable, Iterable
+import threading
+from collections.abc import Hashable
 from functools import partial
 from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -20,6 +22,8 @@ from qsubclass.generation.running import Compiled, Shared
 from qsubclass.kernels import cpu
 from qsubclass.models.info import is_pretrained
 from qsubclass.tensor import AffineQuantizedTensor
+
+_WEIGHTS = ("_parameters", "_buffers")
 
 
 def find(model: nn.Module) -> Any:
@@ -45,40 +49,52 @@ class _Watch:
     """Tells in microseconds whether a block's attributes, hooks, code and weights are the same."""
 
     def __init__(self, block: nn.Module, config: Any) -> None:
-        modules, named = list(block.modules()), ("_modules", "_parameters", "_buffers")
-        scopes = [vars(module) for module in modules]
-        scopes += [vars(module)[name] for module in modules for name in (*named, *upstream.HOOKS)]
-        scopes += [vars(config), *map(vars, set(map(type, modules)))]  # type: ignore[list-item]
-        self._views = [scope.values() for scope in scopes]
-        weights = [*block.parameters(), *block.buffers()]
+        modules, weights = list(block.modules()), [*block.parameters(), *block.buffers()]
         self._packed = [w for w in weights if isinstance(w, AffineQuantizedTensor)]
         self._floats = [w for w in weights if not isinstance(w, AffineQuantizedTensor)]
-        self._alive = list(self._values()), [w.detach() for w in self._floats]  # so are their ids
+        self._classes = list(set(map(type, modules)))
+        self._scopes = [vars(config), *map(vars, modules)]
+        self._scopes += [vars(m)[name] for m in modules for name in ("_modules", *upstream.HOOKS)]
+        self._copies = [dict(scope) for scope in self._scopes]
+        self._holders = [vars(m)[name].values() for m in modules for name in _WEIGHTS]
+        self._alive = [w.detach() for w in self._floats], self._objects()  # and so are their ids
         self._state = self._now()
 
-    def _values(self) -> Iterable[Any]:
-        return chain(*self._views, *(vars(weight).values() for weight in self._packed))
+    def _objects(self) -> list[Any]:
+        parts = [vars(weight).values() for weight in self._packed]
+        return [*chain(*self._holders, *parts), *map(attrgetter("forward"), self._classes)]
 
-    def _now(self) -> tuple[list[int], list[int]]:
-        return list(map(id, self._values())), list(map(Tensor.data_ptr, self._floats))
+    def _now(self) -> list[int]:
+        return [*map(id, self._objects()), *map(Tensor.data_ptr, self._floats)]
 
     def holds(self) -> bool:
-        return self._now() == self._state
+        try:
+            return self._scopes == self._copies and self._now() == self._state
+        except (RuntimeError, ValueError):  # another tensor is now an attribute
+            return False
 
 
 class _Encoder:
     def __init__(self, model: Any) -> None:
         self._model, self._plans = model, dict[Hashable, Plan]()
         self._ready: dict[str, tuple[_Watch, Compiled | None]] = {}
+        self._last = threading.local()
+        """The last block's result, and what it found of the arguments that the next will share"""
 
     def run(self, path: str, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        result = NotImplemented
-        if _is_plain_inference() and not block.training:
-            if path not in self._ready or not self._ready[path][0].holds():
-                self._prepare(path, block)
-            if compiled := self._ready[path][1]:
-                result = compiled.alone()(args, kwargs)
-        return upstream.call_plainly(block, *args, **kwargs) if result is NotImplemented else result
+        if not _is_plain_inference() or block.training or not args:
+            return upstream.call_plainly(block, *args, **kwargs)
+        if path not in self._ready or not self._ready[path][0].holds():
+            self._prepare(path, block)
+        compiled = self._ready[path][1]
+        result, shared = vars(self._last).pop("call", (None, None))
+        shared = shared if result is args[0] else Shared()
+        result = compiled.sharing(shared)(args, kwargs) if compiled else NotImplemented
+        if result is NotImplemented:
+            return upstream.call_plainly(block, *args, **kwargs)
+        if path != next(reversed(self._ready)):
+            self._last.call = result, shared
+        return result
 
     def _prepare(self, path: str, block: nn.Module) -> None:
         model, blocks = self._model, dict(candidates(self._model))

@@ -67,10 +67,10 @@ class Compiled:
         self._is_simple = self._is_plain and only_keys and not (writes or planned.package.condition)
         self.next: Compiled | None = None
 
-    def alone(self) -> "Compiled":
-        """A copy for one call, which shares nothing with any other: threads may call at once."""
+    def sharing(self, shared: Shared) -> "Compiled":
+        """A copy for another call, which another thread may be making."""
         twin = object.__new__(Compiled)
-        vars(twin).update(vars(self), _shared=Shared())
+        vars(twin).update(vars(self), _shared=shared)
         return twin
 
     def precede(self, other: "Compiled") -> None:

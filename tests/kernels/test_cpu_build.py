@@ -93,7 +93,7 @@ def test_without_a_compiler_products_are_right_after_one_warning(tmp_path):
         "False\n"
         "qsubclass cannot build its CPU kernels: no C++ compiler was found. Install g++ or "
         "clang++, or set CXX.\n"
-        "Each product will dequantize the weight first. The results are right, but slow.\n"
+        "Products will run in plain PyTorch: right, but no faster than float32, and with one more byte for each weight.\n"
     )
 
 
@@ -153,3 +153,16 @@ def test_a_wrong_cxx_is_named(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler -O1")
     with pytest.raises(build.BuildError, match="CXX names 'no-such-compiler'"):
         build.load_fastest([PORTABLE])
+
+
+def test_a_wheels_library_needs_no_compiler_and_one_that_does_not_load_is_built(
+    builds, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(build, "PREBUILT", tmp_path / "lib")
+    build.prebuild([PORTABLE])
+    with monkeypatch.context() as bare:
+        bare.setenv("CXX", "no-such-compiler")
+        assert build.load_fastest([PORTABLE]) == PORTABLE
+    assert builds() == 1 and not cache_folder().exists()
+    (tmp_path / "lib" / "portable.so").write_text("for another system")
+    assert build.load_fastest([PORTABLE]) == PORTABLE and builds() == 2
