@@ -32,18 +32,20 @@ class Part(NamedTuple):
 
 
 PARTS = {
-    "groups": Part(75),
-    "widths": Part(35),
+    "groups": Part(65),
+    "widths": Part(30),
+    "types": Part(35),
     "experts": Part(35),
-    "quantize": Part(45),
-    "decode": Part(120, ("transformers",)),
+    "quantize": Part(35),
+    "decode": Part(110, ("transformers",)),
     "generate-tests": Part(60, ("pytest", "hypothesis", "transformers")),
     "kernel-tests": Part(70, ("pytest", "hypothesis")),
     "humming": Part(30, ("humming",)),
 }
 TESTS = {  # the least tried code first
-    "generate-tests": ["hf/test_graph_generate.py"],
+    "generate-tests": ["generation/test_graph_generate.py"],
     "kernel-tests": [
+        "kernels/test_triton_wide.py",
         "kernels/test_rounding.py",
         "kernels/test_triton_many_weights.py",
         "compiler/test_cuda_graphs.py",
@@ -82,6 +84,9 @@ def run_part(name: str, toy: bool) -> None:
             products.table(shape, DECODING_ROWS, ["marlin-g64", "humming-g64"])
         elif name == "widths":
             products.table(shape, [1, 16], [f"auto-{bits}bit-g64" for bits in (4, 3, 2, 5, 6)])
+        elif name == "types":
+            products.table(shape, [1, 16], ["bell4-rotated", "nvfp4", "q4_k", "fp8"])
+            products.table(shape, [512], ["fp8-inputs"])
         else:
             products.experts(64 if toy else 2048)
 

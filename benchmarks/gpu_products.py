@@ -19,6 +19,7 @@ from qsubclass import (
     MarlinLayout,
     PlainLayout,
     TensorCoreTiledLayout,
+    rounding,
 )
 from qsubclass.affine import Affine
 from qsubclass.layouts import Layout
@@ -31,6 +32,8 @@ class Case(NamedTuple):
     dtype: torch.dtype = torch.float16
     symmetric: bool = True
     activations: str | None = None
+    type: str | None = None
+    rotate: bool = False
 
 
 CASES = {
@@ -45,6 +48,9 @@ CASES = {
     "pytorch-int4-g64-bf16": Case(TensorCoreTiledLayout(), group_size=64, dtype=torch.bfloat16),
     "humming-g64": Case(MarlinLayout(), group_size=64),
     **{f"auto-{bits}bit-g64": Case(None, bits, 64) for bits in (2, 3, 4, 5, 6, 8)},
+    "bell4-rotated": Case(None, type="bell4", rotate=True),
+    **{name: Case(None, type=name) for name in ("nvfp4", "q4_k", "fp8")},
+    "fp8-inputs": Case(None, activations="fp8", type="fp8"),
     "plain-2bit": Case(PlainLayout(), bits=2),
     "plain-3bit": Case(PlainLayout(), bits=3),
     "plain-4bit": Case(PlainLayout()),
@@ -67,6 +73,9 @@ def random_affine(case: Case, n: int, k: int) -> Affine:
 
 
 def random_weight(case: Case, n: int, k: int) -> AffineQuantizedTensor:
+    if case.type:
+        config = rounding(case.type, rotate=case.rotate, activations=case.activations)
+        return AffineQuantizedTensor.from_float(torch.randn(n, k, dtype=case.dtype) / 50, config)
     return AffineQuantizedTensor.from_affine(
         random_affine(case, n, k),
         dtype=case.dtype,
@@ -124,6 +133,7 @@ def table(shape: str, rows: Sequence[int], names: Sequence[str]) -> None:
         product: Product = pytorch_int4 if name.startswith("pytorch") else F.linear
         weights = copies(random_weight(case, n, k))
         dense, size, tolerance = copies(weights[0].dequantize()), weights[0].nbytes, 0.02
+        tolerance = 0.05 if case.activations == "fp8" else tolerance
         if name.startswith("humming"):
             weights, tolerance = list(map(humming_layer, weights)), 0.2
             product = lambda x, layer: layer(x)  # noqa: E731

@@ -60,7 +60,7 @@ def hadamard(x: Tensor, block: int) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):
             return hadamard(x, block)
     pieces = []
-    for start, end, size in _runs(x.shape[-1], block):
+    for start, end, size in runs(x.shape[-1], block):
         values = x[..., start:end]
         # A large block is the Kronecker product of two small ones.
         inner = size if size <= 128 else 64
@@ -71,7 +71,7 @@ def hadamard(x: Tensor, block: int) -> Tensor:
     return torch.cat(pieces, -1) if pieces[1:] else pieces[0]
 
 
-def _runs(k: int, size: int) -> Iterator[tuple[int, int, int]]:
+def runs(k: int, size: int) -> Iterator[tuple[int, int, int]]:
     """The first column and the end of each run of equal blocks, and their size."""
     start = 0
     while start < k:

@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from qsubclass.affine import FLOAT_DTYPES
 from qsubclass.compiler.upstream import call, is_call, set_args
-from qsubclass.kernels.cpu.attention import decode_attention, widen_rows
+from qsubclass.kernels.attention import decode_attention, widen_rows
 
 aten = torch.ops.aten
 _ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from qsubclass.kernels import wide
-from qsubclass.kernels.grouped import expert_linear, grouped_linear
+from qsubclass.kernels.grouped import every_expert, expert_linear, grouped_linear
 from qsubclass.layouts import LAYOUTS
 from qsubclass.layouts.wide import reference_embedding, reference_linear
 
@@ -27,7 +27,7 @@ def decompositions() -> MutableMapping[Any, Callable[..., Any]]:
     table[grouped_linear] = _grouped_linear
     table[wide.wide_linear], table[wide.wide_embedding] = reference_linear, reference_embedding
     table[wide.wide_grouped_linear] = partial(
-        _every_expert, partial(wide.expert_linear, reference_linear)
+        every_expert, partial(wide.expert_linear, reference_linear)
     )
     table[aten.bitwise_left_shift.Tensor] = _shift_left
     table[aten.bitwise_right_shift.Tensor] = _shift_right
@@ -35,17 +35,7 @@ def decompositions() -> MutableMapping[Any, Callable[..., Any]]:
 
 
 def _grouped_linear(x: Tensor, ends: Tensor, layout: str, *weight: Any) -> Tensor:
-    return _every_expert(partial(expert_linear, LAYOUTS[layout].reference_linear), x, ends, *weight)
-
-
-def _every_expert(product: Callable[..., Tensor], x: Tensor, ends: Tensor, *weight: Any) -> Tensor:
-    """Shapes may not depend on `ends`, so every expert sees every row, and keeps its own."""
-    rows = torch.arange(x.shape[0], device=x.device)
-    out = x.new_zeros(())
-    for expert in reversed(range(ends.shape[0])):
-        mine = (rows < ends[expert])[:, None]
-        out = torch.where(mine, product(expert, x, *weight), out)
-    return out
+    return every_expert(partial(expert_linear, LAYOUTS[layout].reference_linear), x, ends, *weight)
 
 
 # Core ATen has no shifts. In 64 bits, the powers of two fit for every narrower integer.

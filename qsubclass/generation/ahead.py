@@ -33,7 +33,7 @@ from qsubclass.generation.calls import (
 from qsubclass.generation.packages import CONDITION, Package, holds
 from qsubclass.generation.probe import Seen, copy_of
 from qsubclass.generation.upstream import parts_of
-from qsubclass.kernels.cpu.attention import decode_attention
+from qsubclass.kernels.attention import decode_attention, in_place_of_sdpa
 from qsubclass.kernels.cpu.merged import merged_blocked_linear, merged_wide_linear
 
 _SETTINGS = {
@@ -42,6 +42,7 @@ _SETTINGS = {
     # One package is built, for the host: a header is not reused, and probes of the compiler's
     # instruction sets would take as long as the build.
     "aot_inductor.precompile_headers": False,
+    "aot_inductor.enable_line_tables": False,
     "cpp.vec_isa_ok": True,
     "size_asserts": False,
     "alignment_asserts": False,
@@ -179,13 +180,8 @@ class FusedCalls(TorchFunctionMode):
             return weights.linear(*call, self._schemes[id(call[1])])
         if func is F.conv1d and (result := _depthwise(*args, **kwargs)) is not None:
             return result
-        if func is F.scaled_dot_product_attention and len(args) == 3:
-            q, mask = args[0], kwargs.get("attn_mask")
-            usable = mask is None or (mask.dim() == 4 and mask.dtype in (q.dtype, torch.bool))
-            plain = q.dim() == 4 and not kwargs.get("dropout_p") and not kwargs.get("is_causal")
-            if usable and plain:
-                mask = mask if mask is None else mask.expand(-1, -1, q.shape[2], args[1].shape[2])
-                return decode_attention(*args, mask, kwargs.get("scale") or q.shape[-1] ** -0.5)
+        if func is F.scaled_dot_product_attention and (ours := in_place_of_sdpa(args, kwargs)):
+            return decode_attention(*ours)
         return func(*args, **kwargs)
 
 

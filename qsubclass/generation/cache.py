@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from qsubclass.generation import upstream
-from qsubclass.kernels.cpu.attention import SCALE_BYTES, narrow_rows, widen_rows
+from qsubclass.kernels.attention import SCALE_BYTES, narrow_rows, widen_rows
 
 _LEAST_ROOM = 256
 

@@ -22,6 +22,7 @@ from qsubclass.generation.fingerprint import state_of
 from qsubclass.generation.loop import Steps, cache_in, has_plain_steps
 from qsubclass.generation.static import StaticStep
 from qsubclass.generation.weights import named_weights
+from qsubclass.kernels import proof
 
 _LEAST_ROOM, _LARGEST_GROWTH = 256, 4096
 _MOST_WASTE = 4  # attention reads the whole capacity, so a far larger cache is not used again
@@ -123,8 +124,11 @@ class _GraphSteps(Steps):
                     return step()
 
             run()  # uncompiled: it finds each block's layer, and tunes our kernels
-            self._check(run(), step.tokens)  # which compiles, and tunes Inductor's
-            return _Captured(self._state, step, capture(run, step.tokens.device))
+            logits = run().clone()  # which compiles, and tunes Inductor's
+            self._check(logits, step.tokens)
+            replay = capture(run, step.tokens.device)
+            proven = proof.passes("A CUDA graph", replay, logits)
+            return _Captured(self._state, step, replay if proven else run)
 
     def _check(self, logits: Tensor, tokens: Tensor) -> None:
         """Raise unless the model's own step gives these logits. It gets a cache of its own."""

@@ -27,7 +27,7 @@ class Package(NamedTuple):
     """What its sizes must meet, as a Python expression; empty if nothing"""
 
 
-_SHAPING = ("generation", "compiler", "tensor", "layouts", "kernels/cpu")
+_SHAPING = ("generation", "compiler", "tensor", "layouts", "kernels")
 """The rooms whose code ends up in a package."""
 
 _loaded: dict[str, Package] = {}

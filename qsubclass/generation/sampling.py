@@ -16,7 +16,7 @@ from qsubclass.diagnostics import progress
 from qsubclass.generation.cache import grow
 from qsubclass.generation.calls import is_cache
 from qsubclass.kernels import cpu, dense
-from qsubclass.kernels.cpu.attention import decode_attention
+from qsubclass.kernels.attention import decode_attention
 from qsubclass.methods.rounding import RoundingConfig
 from qsubclass.models.info import fitting_length
 from qsubclass.pipeline.memory import machine_memory

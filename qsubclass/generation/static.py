@@ -7,13 +7,16 @@ the model is a few small kernels, which cost little inside a graph.
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers.cache_utils import Cache, StaticLayer
 
 from qsubclass.generation import upstream
 from qsubclass.generation.blocks import candidates, twin_of
 from qsubclass.generation.calls import is_cache
 from qsubclass.generation.loop import cache_in
+from qsubclass.kernels.attention import decode_attention, in_place_of_sdpa
 
 
 class StaticStep:
@@ -126,7 +129,17 @@ class _Block:
 
 
 def _call(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    return block(*args, **kwargs)
+    with _UsedPartOnly():
+        return block(*args, **kwargs)
+
+
+class _UsedPartOnly(TorchFunctionMode):
+    """Our attention skips what the mask hides, which is most of a static cache."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        ours = func is F.scaled_dot_product_attention and in_place_of_sdpa(args, kwargs)
+        return decode_attention(*ours) if ours else func(*args, **kwargs)
 
 
 class _CacheView:

@@ -76,6 +76,7 @@ def install() -> None:
     ]
     changes += [(at, functools.partial(_wrap, name, by)) for (at, name), by in _WRAPPERS.items()]
     changes.append(("torch.utils.flop_counter", tools.count_flops))
+    changes.append(("transformers.integrations.moe", pretrained.keep_experts_grouped))
     for module, change in changes:
         register_post_import_hook(functools.partial(_hook, change), module)
     # We are why torchao is installed, and transformers imports it as soon as it builds any model.

@@ -1,6 +1,7 @@
 """The methods of Hugging Face's libraries that would fail on packed weights."""
 
 import copy
+import functools
 import importlib
 from collections.abc import Callable
 from pathlib import Path
@@ -101,3 +102,18 @@ def refuse_offloading(usual: Any, weight: Any, *args: Any, **options: Any) -> An
             "tensors. Keep the model in memory, or offload it to the CPU."
         )
     return usual(weight, *args, **options)
+
+
+def keep_experts_grouped(moe: Any) -> None:
+    """For few tokens on a GPU, transformers would copy each chosen expert, at every step.
+
+    This is a plain function, since Dynamo traces it.
+    """
+    if usual := getattr(moe, "get_best_experts_implementation", None):
+
+        @functools.wraps(usual)
+        def best(experts: Any, *args: Any, **options: Any) -> str:
+            packed = isinstance(experts.down_proj, AffineQuantizedTensor)
+            return "grouped_mm" if packed else usual(experts, *args, **options)
+
+        moe.get_best_experts_implementation = best

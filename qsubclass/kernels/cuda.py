@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qsubclass.kernels import proof
 from qsubclass.kernels.ops import triton_for
 from qsubclass.kernels.schemas import define, library
 
@@ -21,10 +22,21 @@ def has_decoder(layout: str, device: torch.device) -> bool:
 
 
 def _merged_linear(x: Tensor, layout: str, *args: Any) -> list[Tensor]:
-    *weights, sizes, bits, group_size = args
+    sizes = args[-3]
     if has_decoder(layout, x.device) and x.numel() and all(sizes):
-        kernels = importlib.import_module("qsubclass.kernels.triton.merged")
-        return kernels.merged_linear(x, layout, *args)
+        kernel = importlib.import_module("qsubclass.kernels.triton.merged").merged_linear
+
+        def trial() -> proof.Trial:
+            call = proof.inputs_like(x), layout, *args
+            return lambda: torch.cat(kernel(*call), -1), torch.cat(_one_by_one(*call), -1)
+
+        if proof.holds("The merged kernel", proof.kind_of(x, (layout, *args)), x.device, trial):
+            return kernel(x, layout, *args)
+    return _one_by_one(x, layout, *args)
+
+
+def _one_by_one(x: Tensor, layout: str, *args: Any) -> list[Tensor]:
+    *weights, sizes, bits, group_size = args
     linear = getattr(torch.ops.qsubclass, f"{layout}_linear").default
     return [
         linear(x, *weight, None, n, bits, group_size, False)

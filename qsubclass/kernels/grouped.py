@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from qsubclass.diagnostics import warn_once
+from qsubclass.kernels import proof
 from qsubclass.kernels.cuda import has_decoder
 from qsubclass.kernels.ops import check_devices
 from qsubclass.kernels.schemas import define, library
@@ -38,8 +39,11 @@ def multiply_experts(x: Tensor, ends: Tensor, layout: str, *weight: Any) -> Tens
 
 def _fuses(x: Tensor, ends: Tensor, layout: str, *weight: Any) -> bool:
     codes, *_, int8_inputs = weight
-    fits = has_decoder(layout, x.device) and codes.shape[0] <= _MAX_FUSED_EXPERTS
-    return fits and not int8_inputs and ends.device == x.device
+    return has_decoder(layout, x.device) and not int8_inputs and can_fuse(x, ends, codes)
+
+
+def can_fuse(x: Tensor, ends: Tensor, codes: Tensor) -> bool:
+    return codes.shape[0] <= _MAX_FUSED_EXPERTS and ends.device == x.device
 
 
 def _fused_grouped_linear(x: Tensor, ends: Tensor, layout: str, *weight: Any) -> Tensor:
@@ -48,7 +52,49 @@ def _fused_grouped_linear(x: Tensor, ends: Tensor, layout: str, *weight: Any) ->
     check_devices(x, *weight)
     *tensors, _input_grid, n, bits, group_size, _int8_inputs = weight
     kernels = importlib.import_module("qsubclass.kernels.triton.experts")
-    return kernels.grouped_linear(x, ends, layout, *tensors, n, bits, group_size)
+    one = functools.partial(expert_linear, getattr(torch.ops.qsubclass, f"{layout}_linear").default)
+
+    def fused(x: Tensor, ends: Tensor) -> Tensor:
+        return kernels.grouped_linear(x, ends, layout, *tensors, n, bits, group_size)
+
+    return by_a_proven_kernel(fused, one, x, ends, layout, weight, n)
+
+
+def by_a_proven_kernel(
+    fused: Callable[[Tensor, Tensor], Tensor],
+    one: Callable[..., Tensor],
+    x: Tensor,
+    ends: Tensor,
+    layout: str,
+    weight: Sequence[Any],
+    n: int,
+) -> Tensor:
+    """`fused(x, ends)` if it agrees with `one`, the product of a single expert."""
+
+    def plainly(x: Tensor, ends: Tensor) -> Tensor:
+        if proof.is_capturing(x.device):
+            return every_expert(one, x, ends, *weight)
+        return one_by_one(one, x, ends, weight, x.new_empty((len(x), n)))
+
+    def trial() -> proof.Trial:
+        shares = torch.linspace(0, len(x), len(ends) + 1, device=x.device)[1:].to(ends.dtype)
+        call = proof.inputs_like(x), shares.clamp(max=len(x))
+        return lambda: fused(*call), plainly(*call)
+
+    kind = proof.kind_of(x, (ends, layout, *weight))
+    return (fused if proof.holds("The experts' kernel", kind, x.device, trial) else plainly)(
+        x, ends
+    )
+
+
+def every_expert(product: Callable[..., Tensor], x: Tensor, ends: Tensor, *weight: Any) -> Tensor:
+    """For where nothing may depend on `ends`: every expert sees every row, and keeps its own."""
+    rows = torch.arange(x.shape[0], device=x.device)
+    out = x.new_zeros(())
+    for expert in reversed(range(ends.shape[0])):
+        mine = (rows < ends[expert])[:, None]
+        out = torch.where(mine, product(expert, x, *weight), out)
+    return out
 
 
 def expert_linear(

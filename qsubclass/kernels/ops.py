@@ -16,6 +16,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from qsubclass.diagnostics import warn_once
+from qsubclass.kernels import proof
 from qsubclass.kernels.schemas import define, library
 
 LINEAR_SCHEMA = (
@@ -28,15 +29,29 @@ def define_linear(layout: str, reference: Callable[..., Tensor]) -> OpOverload:
     """Define a layout's op. `reference` is the same product in plain PyTorch, for any device."""
     name = f"{layout}_linear"
     op = define(name, LINEAR_SCHEMA)
-    dispatch_lazily(op, name, layout, reference)
+    dispatch_lazily(op, name, layout, reference, functools.partial(proof.linear_trial, layout))
     torch.library.register_fake(op, _fake_linear, lib=library)
     return op
 
 
 def dispatch_lazily(
-    op: OpOverload, name: str, layout: str, reference: Callable[..., Tensor]
+    op: OpOverload,
+    name: str,
+    layout: str,
+    reference: Callable[..., Tensor],
+    trial: Callable[..., proof.Trial],
+    suits_triton: Callable[..., bool] = lambda *args: True,
 ) -> None:
-    """Have the op's first call on a device find that device's kernel."""
+    """Have the op's first call on a device find that device's kernel, which `trial` tests."""
+
+    def on_any_card(x: Tensor, *args: Any) -> Tensor:
+        # The dispatcher has one entry for all of a machine's cards, old and new.
+        kernel = getattr(triton_for(x.device), name, None)
+        if kernel is None or not suits_triton(*args):
+            return fallback(x, *args)
+        what, kind = f"The {name} kernel", proof.kind_of(x, args)
+        proven = proof.holds(what, kind, x.device, lambda: trial(kernel, x, *args))
+        return (kernel if proven else reference)(x, *args)
 
     def fallback(x: Tensor, *args: Any) -> Tensor:
         check_devices(x, *args)
@@ -49,7 +64,8 @@ def dispatch_lazily(
         device = x.device.type
         if device == "cpu" and not importlib.import_module("qsubclass.kernels.cpu").load():
             return reference(x, *args)  # `load` has warned, with the cause
-        _register_triton(name, x.device, fallback)
+        if hasattr(triton_for(x.device), name) and not _has_kernel(name, "cuda"):
+            library.impl(name, on_any_card, "CUDA")
         return (op if _has_kernel(name, device) else fallback)(x, *args)
 
     library.impl(name, first_call, "CompositeExplicitAutograd")
@@ -86,18 +102,6 @@ def triton_for(device: torch.device) -> ModuleType | None:
             raise
         return None
     return backend if backend.supported(device) else None
-
-
-def _register_triton(name: str, device: torch.device, fallback: Callable[..., Tensor]) -> None:
-    kernel = getattr(triton_for(device), name, None)
-    if kernel is None or _has_kernel(name, "cuda"):
-        return
-
-    def on_any_card(x: Tensor, *args: Any) -> Tensor:
-        # The dispatcher has one entry for all of a machine's cards, old and new.
-        return (kernel if triton_for(x.device) else fallback)(x, *args)
-
-    library.impl(name, on_any_card, "CUDA")
 
 
 def _warn_of_fallback(layout: str, device: torch.device) -> None:

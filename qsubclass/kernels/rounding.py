@@ -1,12 +1,13 @@
 """The solver's inner loop, over a group's columns and over grids: a kernel where there is one."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from qsubclass.kernels import cpu
+from qsubclass.kernels import cpu, proof
 from qsubclass.kernels.ops import triton_for
 from qsubclass.kernels.schemas import define
 from qsubclass.number_types import look_up
@@ -69,11 +70,34 @@ def round_columns(columns: Columns, scales: Tensor, shifts: Tensor, levels: Leve
     if columns.feedback is not None and triton_for(scales.device):
         from qsubclass.kernels.triton.rounding import on_every_grid as on_gpu
 
-        return _cheapest(on_gpu, columns, scales, shifts, levels)
+        kind = scales.device, count, levels.nearest is None
+        trial = partial(_trial, on_gpu, count, levels, scales.device)
+        if proof.holds("GPTQ's kernel", kind, scales.device, trial):
+            return _cheapest(on_gpu, columns, scales, shifts, levels)
     if scales.is_cpu and cpu.load():
         stacked = torch.ops.qsubclass.round_columns(*columns, scales, shifts, *levels)
         return Rounded(stacked[:count], stacked[count:-1], stacked[-1:].long())
     return in_pytorch(columns, scales, shifts, levels)
+
+
+def _trial(
+    kernel: Callable[..., tuple[Tensor, ...]], count: int, levels: Levels, device: torch.device
+) -> proof.Trial:
+    """With so few bits in each number, every sum is exact, and no order of them can tip a level."""
+    random = torch.Generator().manual_seed(0)
+
+    def eighths(*shape: int) -> Tensor:
+        return (torch.randint(-32, 32, shape, generator=random, device="cpu") / 8).to(device)
+
+    feedback = (eighths(count, count) > 3.6).float().tril(-1) * eighths(count, count).sign()
+    values, ones = eighths(count, 40) + 1 / 32, torch.ones(2, 40, device=device)
+    columns = Columns(values, levels.round(eighths(count, 40)), feedback, ones.new_ones(count))
+
+    def results(attempt: Callable[..., tuple[Tensor, ...]]) -> Tensor:
+        found, errors, costs = attempt(columns, ones, 0 * ones, levels)
+        return torch.cat([found, errors, costs.log1p()[None]])
+
+    return lambda: results(kernel), results(_on_every_grid)
 
 
 def in_pytorch(columns: Columns, scales: Tensor, shifts: Tensor, levels: Levels) -> Rounded:

@@ -12,9 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qsubclass.kernels import cpu, grouped
-from qsubclass.kernels.ops import check_devices, dispatch_lazily
+from qsubclass.affine import round_activations
+from qsubclass.kernels import cpu, grouped, proof
+from qsubclass.kernels.ops import check_devices, dispatch_lazily, triton_for
 from qsubclass.kernels.schemas import define, library
+from qsubclass.rotation import Rotation
 
 _WEIGHT = "Tensor codes, Tensor scales, Tensor? zeros, Tensor? signs"
 _SCHEME = "int bits, int group_size, str type, int rotation"
@@ -36,13 +38,35 @@ wide_grouped_linear = define(
 
 def implement(linear: Callable[..., Tensor], embedding: Callable[..., Tensor]) -> None:
     """Give the product and the lookup their plain PyTorch forms, which serve on any device."""
-    dispatch_lazily(wide_linear, "wide_linear", "blocked", linear)
+    dispatch_lazily(wide_linear, "wide_linear", "blocked", linear, _trial, _has_type)
 
     def first_lookup(indices: Tensor, *args: Any) -> Tensor:
         check_devices(indices, *args)
         return (wide_embedding if indices.is_cpu and cpu.load() else embedding)(indices, *args)
 
     library.impl("wide_embedding", first_lookup, "CompositeExplicitAutograd")
+
+
+def _has_type(*args: Any) -> bool:
+    """On a GPU, plain integers get another layout unless this one was named."""
+    return bool(args[7])
+
+
+def _trial(kernel: Callable[..., Tensor], x: Tensor, *args: Any) -> proof.Trial:
+    *weight, int8_inputs, bias = args
+    _codes, _scales, _zeros, signs, n, _bits, group_size, _type, block = weight
+
+    def prepared(x: Tensor) -> Tensor:
+        if not int8_inputs:
+            return x.float()
+        rotation = Rotation(block, signs) if block else None
+        rounded = round_activations(rotation.apply(x).to(x.dtype) if rotation else x, group_size)
+        return rotation.restore(rounded) if rotation else rounded
+
+    def rows_of(rows: Tensor) -> Tensor:
+        return wide_embedding(rows, *weight, x.shape[-1], torch.float32)
+
+    return proof.product_trial(x, n, lambda x: kernel(x, *args), rows_of, prepared, bias)
 
 
 def expert_linear(linear: Callable[..., Tensor], expert: int, x: Tensor, *weight: Any) -> Tensor:
@@ -53,6 +77,13 @@ def expert_linear(linear: Callable[..., Tensor], expert: int, x: Tensor, *weight
 def _grouped_linear(x: Tensor, ends: Tensor, *weight: Any) -> Tensor:
     check_devices(x, *weight)
     one = functools.partial(expert_linear, wide_linear)
+    codes, _scales, _zeros, _signs, n, *_, type, _block, _int8_inputs = weight
+    if type and (backend := triton_for(x.device)) and grouped.can_fuse(x, ends, codes):
+
+        def fused(x: Tensor, ends: Tensor) -> Tensor:
+            return backend.wide_grouped_linear(x, ends, *weight)
+
+        return grouped.by_a_proven_kernel(fused, one, x, ends, type, weight, n)
     return grouped.one_by_one(one, x, ends, weight, _fake_linear(x, *weight))
 
 

@@ -7,9 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qsubclass.diagnostics import warn_once
+from qsubclass.kernels.fp8 import fp8_linear
 from qsubclass.kernels.grouped import multiply_experts
 from qsubclass.kernels.wide import wide_grouped_linear, wide_linear
-from qsubclass.layouts.base import SMALL_FLOATS
+from qsubclass.layouts.base import SMALL_FLOATS, Scheme
 from qsubclass.tensor import unfused
 from qsubclass.tensor.fallback import Encoded, unsupported
 from qsubclass.tensor.storage import Parts, Spec
@@ -34,6 +35,8 @@ def fused_linear(x: Tensor, w: AffineQuantizedTensor, bias: Tensor | None = None
 def _product(x: Tensor, parts: Parts, spec: Spec, bias: Tensor | None) -> Tensor:
     scheme = spec.scheme
     rounds = scheme.activations is not None and _may_round_inputs()
+    if rounds and x.is_cuda and _is_all_fp8(scheme) and not torch.compiler.is_exporting():
+        return fp8_linear(x, parts.codes, parts.scales, parts.input_grid, spec.n, bias)
     int8_inputs, x = rounds and spec.int8_inputs, parts.prepare(x, spec, not rounds)
     if spec.is_wide:
         return wide_linear(x, *parts.wide_arguments(spec), int8_inputs, bias)
@@ -45,6 +48,11 @@ def _product(x: Tensor, parts: Parts, spec: Spec, bias: Tensor | None) -> Tensor
         parts.input_grid if int8_inputs else None,
     )
     return spec.layout.op(x, *tensors, spec.n, scheme.bits, scheme.group_size, int8_inputs)
+
+
+def _is_all_fp8(scheme: Scheme) -> bool:
+    plain = scheme.type == "fp8" and not scheme.rotation
+    return plain and scheme.activations in ("fp8", "fp8_static")
 
 
 def _mismatch(x: Tensor, w: AffineQuantizedTensor) -> RuntimeError:

@@ -293,3 +293,8 @@ def test_a_step_that_reads_the_gpu_is_not_captured():
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     model = llama(SimpleNamespace(device="cuda"), rope_parameters=rope)
     assert_as_uncompiled(model, warning="launched from Python", do_sample=True)
+
+
+def test_a_graph_whose_first_replay_is_wrong_is_retired(gpu, monkeypatch):
+    monkeypatch.setattr(graphs, "capture", lambda run, device: lambda: run().roll(1, -1))
+    assert_as_uncompiled(llama(gpu), warning="A CUDA graph gave wrong results")

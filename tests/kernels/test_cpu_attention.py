@@ -6,9 +6,8 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from qsubclass.kernels import cpu
-from qsubclass.kernels.cpu import attention
-from qsubclass.kernels.cpu.attention import decode_attention, narrow_rows, widen_rows
+from qsubclass.kernels import attention, cpu
+from qsubclass.kernels.attention import decode_attention, narrow_rows, widen_rows
 
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
 

@@ -51,6 +51,7 @@ def product_on(layout, monkeypatch):
 
     monkeypatch.setattr(backend, name, lambda x: "triton")
     monkeypatch.setattr(ops, "library", library)
+    monkeypatch.setattr(ops, "proof", mock.Mock())  # under which every kernel holds
     monkeypatch.setattr(ops, "_has_kernel", lambda _, device: device.upper() in kernels)
     with (
         mock.patch.object(torch.library, "register_fake"),

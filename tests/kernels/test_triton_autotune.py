@@ -126,7 +126,8 @@ def test_small_groups_get_more_rivals_and_the_same_default():
     )
     assert large == [tiles.Tile(16, 128, 128, 4, 4, splits) for splits in (4, 2, 6, 8)]
     assert small[:4] == large
-    assert {(tile.bn, tile.bk) for tile in small[4:]} == {(64, 256), (128, 64)}
+    assert small[-1] == large[0]._replace(registers=128)
+    assert {(tile.bn, tile.bk) for tile in small[4:-1]} == {(64, 256), (128, 64)}
 
 
 @pytest.mark.parametrize("tokens", [1, 4, 16, 512, 8192])

@@ -1,4 +1,4 @@
-"""Compiles the launches that each op would make on an A100 and an H100. Needs no GPU."""
+"""Compiles the launches that each op would make on each kind of card. Needs no GPU."""
 
 import re
 
@@ -6,7 +6,14 @@ import pytest
 import torch
 from reference import random_weight
 
-from qsubclass import Int8PerChannelLayout, MarlinLayout, PlainLayout, TensorCoreTiledLayout
+from qsubclass import (
+    AffineQuantizedTensor,
+    Int8PerChannelLayout,
+    MarlinLayout,
+    PlainLayout,
+    TensorCoreTiledLayout,
+    rounding,
+)
 
 triton = pytest.importorskip("triton")
 
@@ -18,9 +25,11 @@ import qsubclass.kernels.triton as backend  # noqa: E402
 from qsubclass.kernels.triton.launch import Chip  # noqa: E402
 
 CHIPS = {80: Chip(108, 163 << 10, 8), 90: Chip(132, 227 << 10, 9)}
+CHIPS |= {86: Chip(82, 99 << 10, 8), 120: Chip(170, 99 << 10, 12)}
+EVERY_CARD = pytest.mark.parametrize("target", CHIPS, indirect=True, ids="sm_{}".format)
 
 
-@pytest.fixture(params=CHIPS, ids="sm_{}".format)
+@pytest.fixture(params=[80, 90], ids="sm_{}".format)
 def target(request):
     return request.param
 
@@ -30,7 +39,7 @@ def compile_op(target, monkeypatch):
     """compile_op(x, weight) gives the kernels that the product launches, compiled for `target`."""
     kernels = []
 
-    def compile_only(kernel, grid, tensors, counts, settings, warps):
+    def compile_only(kernel, grid, tensors, counts, settings, warps, **limits):
         values = (*tensors, *counts, *settings, CHIPS[target].arch)
         signature, constants, attributes = {}, {}, {}
         for i, (parameter, value) in enumerate(zip(kernel.params, values, strict=True)):
@@ -42,17 +51,22 @@ def compile_op(target, monkeypatch):
             if torch.is_tensor(value) or (round_size and not parameter.do_not_specialize):
                 attributes[(i,)] = [["tt.divisibility", 16]]
         source = ASTSource(kernel, signature, constants, attributes)
-        options = {"num_warps": warps, "enable_fp_fusion": False}
+        options = {"num_warps": warps, "enable_fp_fusion": False, **limits}
         kernels.append(triton.compile(source, GPUTarget("cuda", target, 32), options))
         assert kernels[-1].metadata.shared <= CHIPS[target].shared_memory
 
     def compile_op(x, w, grid=None, int8_inputs=False):
+        if w.spec.is_wide:
+            backend.wide_linear(x, *w.parts.wide_arguments(w.spec), False, None)
+            return kernels
         op = getattr(backend, f"{w.packing.name}_linear")
         op(x, *w.parts[:3], None, grid, len(w), *w.spec.scheme[:2], int8_inputs)
         return kernels
 
-    monkeypatch.setattr(backend.products, "launch", compile_only)
-    monkeypatch.setattr(backend.products, "chip", lambda device: CHIPS[target])
+    for module in (backend.products, backend.wide, backend.attention):
+        monkeypatch.setattr(module, "launch", compile_only)
+        monkeypatch.setattr(module, "chip", lambda device: CHIPS[target], raising=False)
+    compile_op.kernels = kernels
     return compile_op
 
 
@@ -101,6 +115,46 @@ def test_dequantization_kernel(compile_op):
 @pytest.mark.slow
 def test_integer_kernels(compile_op, grid):
     weight, _ = random_weight(128, 512, 8, -1, grid is None, layout=Int8PerChannelLayout())
-    rounding, product = compile_op(torch.ones(64, 512), weight, grid, True)
-    assert "div.rn.f32" in rounding.asm["ptx"]
+    rounds, product = compile_op(torch.ones(64, 512), weight, grid, True)
+    assert "div.rn.f32" in rounds.asm["ptx"]
     assert "s32.s8.s8" in product.asm["ptx"]
+
+
+@EVERY_CARD
+@pytest.mark.parametrize("name", ["bell5", "q4_k", "nvfp4"])
+@pytest.mark.slow
+def test_types_and_the_rotation(compile_op, name):
+    weight = AffineQuantizedTensor.from_float(
+        torch.randn(128, 512).half(), rounding(name, rotate=True)
+    )
+    rotation, product = compile_op(torch.ones(1, 512).half(), weight)
+    assert rotation.name == "rotate" and "mma" in product.asm["ptx"]
+
+
+@EVERY_CARD
+@pytest.mark.slow
+def test_attention(compile_op):
+    q, k = torch.ones(1, 8, 1, 128).bfloat16(), torch.ones(1, 2, 256, 128).bfloat16()
+    backend.decode_attention(q, k, k, torch.ones(1, 1, 1, 256).bool(), 0.1)
+    assert [kernel.name for kernel in compile_op.kernels] == ["attend", "join_splits"]
+
+
+@pytest.mark.parametrize("target", [86, 120], indirect=True)
+@pytest.mark.slow
+def test_wide_codes_fit_a_small_cards_shared_memory(compile_op):
+    weight, _ = random_weight(4096, 256, 6, 64, layout=PlainLayout(), dtype=torch.bfloat16)
+    (kernel,) = compile_op(torch.ones(64, 256).bfloat16(), weight)
+    assert kernel.name == "fused_linear" and kernel.metadata.shared <= 101_376
+
+
+@EVERY_CARD
+@pytest.mark.slow
+def test_the_last_rivals_do_what_they_are_for(compile_op, target, monkeypatch):
+    monkeypatch.setattr(backend.products, "fastest", lambda _, options, *__: options()[-1])
+    weight, _ = random_weight(4096, 256, 4, 64, layout=MarlinLayout(), dtype=torch.float16)
+    (kernel,) = compile_op(torch.ones(1, 256).half(), weight)
+    if target == 90:
+        assert ".maxnreg 128" in kernel.asm["ptx"]
+    else:
+        loop = re.search(r"cp\.async\.wait_group.*mma\.sync", kernel.asm["ptx"], re.DOTALL)
+        assert not re.search(r"st\.shared|stmatrix", loop[0])

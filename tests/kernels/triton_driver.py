@@ -39,6 +39,14 @@ def every_candidate_of(module, function, device, *arguments):
     return _in_turn(module, getattr(module, function), device, arguments)
 
 
+def every_candidate_by_name(device, function, *arguments):
+    """The same for any of the backend's own functions."""
+    import qsubclass.kernels.triton as backend
+
+    tuned = backend.experts if "grouped" in function else backend.products
+    return _in_turn(tuned, getattr(backend, function), device, arguments)
+
+
 def _in_turn(tuned_module, function, device, arguments):
     arguments = _moved(list(arguments), device)
     results, count = [], 1

@@ -3,8 +3,11 @@
 from pathlib import Path
 
 # Importing these defines their ops.
-from qsubclass.kernels import wide  # noqa: F401
-from qsubclass.kernels.cpu import attention, build, dense, merged, paths  # noqa: F401
+from qsubclass.kernels import (
+    attention,  # noqa: F401
+    wide,  # noqa: F401
+)
+from qsubclass.kernels.cpu import build, dense, merged, paths  # noqa: F401
 from qsubclass.kernels.schemas import SCHEMAS
 
 

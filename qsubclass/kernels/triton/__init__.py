@@ -7,6 +7,8 @@
     decoders.py     a tile of each layout's bytes, as weights; fragments.py has one more of them
     loads.py        the decoders' addressing; pairs.py is their arithmetic
     experts.py      the fused product for a stack of experts; merged.py, for weights on one input
+    blocked.py      the decoder of the number types; wide.py has their ops, and the rotation
+    attention.py    a decoding step's attention, over the used part of a static cache
     w8a8.py         the integer product
     rounding.py     GPTQ's loop over a block's columns
 
@@ -19,15 +21,20 @@ import torch
 from torch import Tensor
 
 from qsubclass.kernels.triton import operands, products
+from qsubclass.kernels.triton.attention import decode_attention
 from qsubclass.kernels.triton.launch import supported
+from qsubclass.kernels.triton.wide import wide_grouped_linear, wide_linear
 
 __all__ = [
+    "decode_attention",
     "fragment_linear",
     "int8_linear",
     "marlin_linear",
     "plain_linear",
     "supported",
     "tiled_linear",
+    "wide_grouped_linear",
+    "wide_linear",
 ]
 
 

@@ -1,6 +1,9 @@
 # mypy: allow-untyped-defs, disable-error-code="annotation-unchecked"
 """The product with a stack of experts, in one launch that reads their offsets on the device."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -102,7 +105,7 @@ def gather_columns(
 def grouped_linear(
     x: Tensor,
     ends: Tensor,
-    layout: str,
+    layout: str | Callable[..., Weight],
     codes: Tensor,
     scales: Tensor,
     zeros: Tensor | None,
@@ -141,18 +144,20 @@ def grouped_linear(
 
 
 def _stack(
-    x: Tensor, layout: str, codes: Tensor, scales: Tensor, zeros: Tensor | None, *sizes: int
+    x: Tensor, layout: Any, codes: Tensor, scales: Tensor, zeros: Tensor | None, *sizes: int
 ) -> Weight:
     """All the experts' tensors, with the format of one."""
     if len(scales) != len(codes) or (zeros is not None and len(zeros) != len(codes)):
         raise ValueError(f"the codes are of {len(codes)} experts, but the scales or zeros are not")
-    describe = getattr(operands, f"{layout}_weight")
+    describe = layout if callable(layout) else getattr(operands, f"{layout}_weight")
     first = describe(x, codes[0], scales[0], None if zeros is None else zeros[0], *sizes)
     # Where a decoder needs a tensor aligned, `describe` has copied the first expert's.
     if first.scales.data_ptr() != scales.data_ptr():
         scales = scales.clone()
     if zeros is not None and first.zeros.data_ptr() != zeros.data_ptr():
         zeros = zeros.clone()
+    if zeros is None and first.zeros is not None:  # a type's table
+        zeros = first.zeros.expand(len(codes), -1)
     return Weight(codes, scales, zeros, first.format)
 
 

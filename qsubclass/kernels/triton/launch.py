@@ -49,6 +49,7 @@ def launch(
     counts: tuple[int, ...],
     settings: tuple[Any, ...],
     warps: int,
+    **limits: int,
 ) -> None:
     """Run `kernel(*tensors, *counts, *settings, ARCH)` on the first tensor's device.
 
@@ -61,10 +62,10 @@ def launch(
     arch = chip(device).arch
     arguments = (*tensors, *counts, *settings, arch)
     kinds = [(t.dtype, t.data_ptr() % 16) if isinstance(t, Tensor) else type(t) for t in tensors]
-    key = (kernel, device, settings, warps, *kinds)
+    key = (kernel, device, settings, warps, *limits.values(), *kinds)
     with torch.cuda.device(-1 if device.index is None else device.index):
         if (compiled := _compiled.get(key)) is not None:
             compiled[grid](*arguments)
         else:
             options = {"num_warps": warps, "launch_pdl": arch >= 9, "enable_fp_fusion": False}
-            _compiled[key] = kernel[grid](*arguments, **options)
+            _compiled[key] = kernel[grid](*arguments, **options, **limits)

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qsubclass.affine import BITS
-from qsubclass.kernels.triton import decoders, fragments
+from qsubclass.affine import BITS, check_grid, group_count
+from qsubclass.kernels.triton import blocked, decoders, fragments
+from qsubclass.number_types import type_named
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 # Rows and columns are indexed in 32 bits, with room for a tile's overhang; offsets have 64.
@@ -109,6 +110,21 @@ def int8_weight(
     check("zeros", zeros, x, (n,), (torch.int8,))
     format = Format(k, 1, n, k, decoders.int8, 8, 0, finish=decoders.int8_finish)
     return Weight(codes, scales, zeros, format)
+
+
+def typed_weight(
+    name: str, x: Tensor, codes: Tensor, scales: Tensor, zeros: Any, n: int, bits: int, group: int
+) -> Weight:
+    type, k, blocks = type_named(name), x.shape[-1], -(-n // 16)
+    check_grid(bits, group, type)
+    groups = group_count(k, group)
+    floats, data = type.stored_counts(k, groups)
+    words, size = -(-k // 32) * bits, floats * type.floats.itemsize + data
+    check("codes", codes, x, (blocks, words, 16), (torch.int32,))
+    check("scales", scales, x, (blocks, size, 16), (torch.uint8,))
+    grid = bits, group * (groups > 1), blocked.form_of(type)
+    format = Format(16 * words, 16 * size, n, k, blocked.blocked, *grid)
+    return Weight(codes, _aligned(scales), blocked.table_of(type, x.device), format)
 
 
 def token_rows(x: Tensor, n: int) -> Tensor:

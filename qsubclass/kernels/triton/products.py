@@ -61,9 +61,11 @@ def fused(x: Tensor, weight: Weight, bias: Tensor | None, out: Tensor, tile: Til
     m = x.shape[0]
     programs = ceil_div(m, tile.bm) * ceil_div(weight.format.n, tile.bn)
     tensors = (out, tile_source(x, tile), bias, split_scratch(x, programs, tile), *weight[:3])
-    settings = (*weight.format, tile.bm, tile.bn, tile.bk, tile.stages, even(weight.format, tile))
+    sizes = tile.bm, tile.bn, tile.bk, tile.stages
     grid = (programs, tile.splits, 1)
-    launch(fused_linear, grid, tensors, (m, tile.splits), settings, tile.warps)
+    limits = {"maxnreg": tile.registers} if tile.registers else {}
+    settings = (*weight.format, *sizes, even(weight.format, tile), tile.shuffled)
+    launch(fused_linear, grid, tensors, (m, tile.splits), settings, tile.warps, **limits)
 
 
 def split_scratch(x: Tensor, programs: int, tile: Tile) -> Tensor | None:

@@ -18,6 +18,10 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     splits: int = 1
+    registers: int = 0
+    """The most that a thread may use; 0 leaves it to the compiler"""
+    shuffled: bool = False
+    """Whether both operands' columns are put in the order of a thread's registers"""
 
 
 CUBLAS = Tile(bm=0, bn=64, bk=128, warps=4, stages=1)
@@ -39,6 +43,11 @@ def weight_only(rows: int, dtype: torch.dtype, format: Format, chip: Chip) -> li
         return [CUBLAS]
     sizes = _sizes(rows, dtype, format, lean=0 < format.group < 128)
     options = _fused(sizes, rows, dtype, format, chip, lambda bm: ceil_div(rows, bm))
+    if options and rows <= 64 and not _heavy(dtype, format):
+        if rows == 16 and 0 < format.group < 128:
+            options.append(options[0]._replace(registers=128))
+        if chip.arch != 9:  # where the weights would otherwise pass through shared memory
+            options.append(options[0]._replace(shuffled=True))
     return options if rows <= 64 and options else [*options, CUBLAS]
 
 
@@ -80,7 +89,9 @@ def _fused(
     options = []
     for tile in sizes:
         stage_bytes = tile.bk * (tile.bm * dtype.itemsize + tile.bn * (format.bits + 2) // 8)
-        tile = _fit(tile, stage_bytes, chip)
+        # On a small chip, the decoded weights' way through shared memory takes a stage's room.
+        decoded = tile.bn * tile.bk * dtype.itemsize * (chip.shared_memory < 128 << 10)
+        tile = _fit(tile, stage_bytes, chip._replace(shared_memory=chip.shared_memory - decoded))
         if tile.stages >= 2:
             programs = row_tiles(tile.bm) * ceil_div(format.n, tile.bn)
             counts = _splits(tile, rows, programs, format.k, chip)

@@ -37,6 +37,14 @@ def _load_inputs(x, m0, k0, m, k, BM: tl.constexpr, BK: tl.constexpr, EVEN: tl.c
 
 
 @triton.jit
+def _shuffled(tile):
+    """Of each 16 columns, a thread's two pairs side by side. A sum does not mind their order."""
+    rows: tl.constexpr = tile.shape[0]
+    width: tl.constexpr = tile.shape[1]
+    return tile.reshape(rows, width // 16, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(rows, width)
+
+
+@triton.jit
 def _dot(w, x, acc):
     if INTERPRETED:  # It has no arithmetic on bf16.
         return tl.dot(w.to(tl.float32), x.to(tl.float32), acc, input_precision="ieee")
@@ -99,7 +107,7 @@ def multiply_tile(
     x, m0, n0, steps, split, splits, codes, scales, zeros, m, code_stride, scale_stride, n, k,
     DECODE: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, INNER: tl.constexpr,
     FINISH: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
-    STAGES: tl.constexpr, EVEN: tl.constexpr, ARCH: tl.constexpr,
+    STAGES: tl.constexpr, EVEN: tl.constexpr, ARCH: tl.constexpr, SHUFFLED: tl.constexpr = False,
 ):  # fmt: skip
     """W[n0 : n0 + BN] @ x[m0 : m0 + BM].T in float32, over this split's share of the `steps`.
 
@@ -113,6 +121,8 @@ def multiply_tile(
             codes, scales, zeros, code_stride, scale_stride, n, k, n0, step,
             BITS, GROUP, INNER, inputs.dtype, BN, BK, EVEN,
         )  # fmt: skip
+        if SHUFFLED:
+            w, inputs = _shuffled(w), _shuffled(inputs)
         acc = _dot(w, inputs.trans(), acc)
         if ARCH == 9:
             # Reading the sums makes each step wait for its product. Left in flight by Triton 3.6,
@@ -151,7 +161,7 @@ def fused_linear(
     out, x, bias, scratch, codes, scales, zeros, m, splits, code_stride, scale_stride, n, k,
     DECODE: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, INNER: tl.constexpr,
     FINISH: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
-    STAGES: tl.constexpr, EVEN: tl.constexpr, ARCH: tl.constexpr,
+    STAGES: tl.constexpr, EVEN: tl.constexpr, SHUFFLED: tl.constexpr, ARCH: tl.constexpr,
 ):  # fmt: skip
     """out [m, n] = x [m, k] @ W.T + bias, on a grid of (tiles, splits of k)."""
     tile, split = tl.program_id(0), tl.program_id(1)
@@ -163,7 +173,7 @@ def fused_linear(
     seen = read_counter(scratch, tile)
     acc = multiply_tile(
         x, m0, n0, steps, split, splits, codes, scales, zeros, m, code_stride, scale_stride, n, k,
-        DECODE, BITS, GROUP, INNER, FINISH, BM, BN, BK, STAGES, EVEN, ARCH,
+        DECODE, BITS, GROUP, INNER, FINISH, BM, BN, BK, STAGES, EVEN, ARCH, SHUFFLED,
     )  # fmt: skip
     store_sums(out, acc, bias, m0, n0, m, n, scratch, seen, tile, split, splits)
 

@@ -9,11 +9,15 @@ are skipped, so a static cache costs only what it holds, and may hold anything e
 k and v may also be int8, as `narrow_rows` makes them.
 """
 
+from functools import partial
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qsubclass.kernels import cpu
+from qsubclass.kernels import cpu, proof
+from qsubclass.kernels.ops import triton_for
 from qsubclass.kernels.schemas import define, library
 
 SCALE_BYTES = 2
@@ -36,6 +40,32 @@ def _widen_rows(rows: Tensor, dtype: torch.dtype) -> Tensor:
 def _first_call(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Tensor:
     if all(t is None or t.is_cpu for t in (q, k, v, mask)) and cpu.load():
         return decode_attention(q, k, v, mask, scale)  # the C++ kernel has taken over
+    if (backend := triton_for(q.device)) and torch.int8 not in (k.dtype, v.dtype) and k.numel():
+        kind = q.device, q.dtype, q.shape, k.shape, v.shape, mask is None or mask.dtype
+        trial = partial(_trial, backend.decode_attention, q, k, v, mask, scale)
+        if proof.holds("The attention kernel", kind, q.device, trial):
+            return backend.decode_attention(q, k, v, mask, scale)
+    return _plainly(q, k, v, mask, scale)
+
+
+def _trial(kernel: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, scale: float) -> proof.Trial:
+    q, k, v = (proof.inputs_like(t).view(t.shape) for t in (q, k, v))
+    call = q, k, v, mask, scale
+    return lambda: kernel(*call), _plainly(*call)
+
+
+def in_place_of_sdpa(args: tuple, kwargs: dict[str, Any]) -> tuple[Any, ...] | None:
+    """The op's arguments, if it can take this call of `scaled_dot_product_attention`."""
+    if len(args) != 3 or args[0].dim() != 4 or kwargs.get("dropout_p") or kwargs.get("is_causal"):
+        return None
+    q, mask = args[0], kwargs.get("attn_mask")
+    if mask is not None and (mask.dim() != 4 or mask.dtype not in (q.dtype, torch.bool)):
+        return None
+    mask = mask if mask is None else mask.expand(-1, -1, q.shape[2], args[1].shape[2])
+    return *args, mask, kwargs.get("scale") or q.shape[-1] ** -0.5
+
+
+def _plainly(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Tensor:
     if mask is not None and mask.is_floating_point():
         mask = mask.float()
     wide = [widen_rows(t, torch.float32) if t.dtype == torch.int8 else t.float() for t in (q, k, v)]
