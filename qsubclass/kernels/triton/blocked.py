@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from qsubclass.kernels.triton.loads import group_span, tile_groups
-from qsubclass.kernels.triton.pairs import narrow
+from qsubclass.kernels.triton.pairs import INTERPRETED, narrow
 from qsubclass.number_types import NumberType
 
 _CODES = ("floats", "integer", "shifted", "pairs", "nibbles", "e4m3", "e8m0")
@@ -83,6 +83,18 @@ def _quads(words, present, FIRST: tl.constexpr, STEP: tl.constexpr, BITS: tl.con
 
 
 @triton.jit
+def _look_up(table, index):
+    """Triton would copy the results of its own load into shared memory, stages ahead."""
+    if INTERPRETED:
+        return tl.load(table + index)
+    else:
+        address = (table + index).to(tl.int64)
+        return tl.inline_asm_elementwise(
+            "ld.global.nc.f32 $0, [$1];", "=f,l", [address], tl.float32, True, 1
+        )
+
+
+@triton.jit
 def _float(row, index, lane, present, KIND: tl.constexpr):
     dtype: tl.constexpr = tl.float16 if KIND == 0 else tl.bfloat16 if KIND == 1 else tl.float32
     return tl.load(row.to(tl.pointer_type(dtype)) + index * 16 + lane, present, 0.0).to(tl.float32)
@@ -106,7 +118,7 @@ def blocked(
     words = codes + block * code_stride + steps * (16 * BITS) + lane
     quads = _quads(words, (rows < n) & (steps * 32 < k), 0, 1, BITS).reshape(BN, BK // 4)
     q = tl.join(tl.join(quads, quads >> 16), tl.join(quads >> 8, quads >> 24)) & 255
-    w = tl.load(zeros + q.reshape(BN, BK // span, span))
+    w = _look_up(zeros, q.reshape(BN, BK // span, span))
 
     groups = tile_groups(step, GROUP, BK)[None, :]
     present, row = (rows < n) & (groups * GROUP < k), scales + block * scale_stride
@@ -121,7 +133,7 @@ def blocked(
             outer, count = groups * 0, -BLOCK * EACH
         data = row + count * (64 if KIND == 2 else 32) + lane
         byte = tl.load(data + groups * (32 if CODE == _PAIRS else 16), present, 0).to(tl.int32)
-        s = tl.load(zeros + 256 + byte)
+        s = _look_up(zeros, 256 + byte)
         if BLOCK != 0:
             s *= _float(row, outer, lane, present, KIND)
         if CODE == _SHIFTED:
