@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from qsubclass.calibration import tokens
 from qsubclass.calibration.batches import Batch, copied
 from qsubclass.calibration.multitensor import tensors_in
-from qsubclass.calibration.offload import OffloadBudget, saved_within
+from qsubclass.calibration.offload import OffloadBudget, saved_within, trim_heap
 from qsubclass.calibration.settings import settings_kept
 from qsubclass.calibration.state import Sandbox, eagerly
 from qsubclass.calibration.upstream import attention_body
@@ -100,6 +100,8 @@ def measure_gradients(
                 outputs, seeds, rows = _seeds(result, generator)
                 torch.autograd.grad(outputs, mode.source, seeds)
             mode.found.outputs += rows
+            del result, outputs, seeds
+            trim_heap()
     sums = [*(g.by_output for g in mode.found.products.values()), *mode.found.lookups.values()]
     if not all(total.isfinite().all() for total in sums) or not any(map(Tensor.any, sums)):
         raise RuntimeError("its gradient is zero or not finite")

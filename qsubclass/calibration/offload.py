@@ -17,6 +17,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from qsubclass.calibration.upstream import view_base
 
+_MOST_SAVED = 1 << 30
 _Location = UntypedStorage | tuple[int, int]  # a copy on the CPU, or (offset, size) in the file
 
 
@@ -165,10 +166,13 @@ class Shelf:
 
 @contextmanager
 def saved_within(budget: OffloadBudget) -> Iterator[None]:
-    """What autograd saves for a backward pass in this block waits on disk, past the budget."""
+    """What autograd saves for a backward pass in this block waits on disk, past the budget.
+
+    It is read only once, so even a large budget keeps little of it.
+    """
     if budget.free_bytes is None:
         yield
         return
-    shelf = Shelf(budget, budget.free_bytes)
+    shelf = Shelf(budget, min(budget.free_bytes, _MOST_SAVED))
     with closing(shelf), saved_tensors_hooks(shelf.put, shelf.take):
         yield
