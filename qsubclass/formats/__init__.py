@@ -50,7 +50,7 @@ def check_holds(format: type[Format], layers: Sequence[Layer]) -> None:
     """Raise, with the formats that would do, unless this one holds all these layers exactly."""
     for layer in layers:
         if refusal := format.refusal(layer, layers):
-            header, others = layer.header, [*_in_folders().values(), Native]
+            header, others = layer.header, list[type[Format]]([*_in_folders().values(), Native])
             able = [cls.name for cls in others if not any(cls.refusal(x, layers) for x in layers)]
             raise UnfitError(
                 f"cannot save {layer.name!r} ([{header.n}, {header.k}], "

@@ -1,6 +1,7 @@
 """AutoRound's config, which describes GPTQ's or AWQ's tensors in words of its own."""
 
 import re
+from typing import Any
 
 from qsubclass.formats.settings import Settings
 
@@ -20,6 +21,7 @@ def translate(settings: Settings) -> Settings:
     for name in layers.values:
         is_plain = re.fullmatch(r"[\w.]+", name)
         rules[f"+:{re.escape(name)}$" if is_plain else f"+:.*(?:{name})"] = layers.values[name]
+    own: dict[str, Any]
     own = {"version": "gemm", "zero_point": True} if method == "awq" else {"dynamic": rules}
     if method == "gptq_v2":
         method, own = "gptq", own | {"checkpoint_format": method, "format": method}

@@ -1,5 +1,7 @@
 """`quant_method: "fp8"`, as DeepSeek and Qwen publish; and NVIDIA's Model Optimizer. Read only."""
 
+from typing import ClassVar
+
 from qsubclass.formats import small_floats as floats
 from qsubclass.formats.base import FolderReader, Header, Matrix, Stored
 from qsubclass.formats.settings import Settings
@@ -21,9 +23,15 @@ class Fp8(FolderReader):
     """Despite its name, `weight_scale_inv` multiplies."""
 
     name = "fp8"
-    methods = ("fp8",)
-    markers = ("weight_scale_inv", "weight_scale")
-    parts = (*markers, "weight", "input_scale", "activation_scale", *_CACHE_SCALES)
+    methods: ClassVar[tuple[str, ...]] = ("fp8",)
+    markers: ClassVar[tuple[str, ...]] = ("weight_scale_inv", "weight_scale")
+    parts: ClassVar[tuple[str, ...]] = (
+        *markers,
+        "weight",
+        "input_scale",
+        "activation_scale",
+        *_CACHE_SCALES,
+    )
     advises_activations = True
 
     def configure(self, settings: Settings) -> None:

@@ -26,7 +26,7 @@ from qsubclass.formats.base import (
     halves,
     words,
 )
-from qsubclass.formats.settings import Settings
+from qsubclass.formats.settings import Pattern, Settings
 from qsubclass.layouts import Scheme
 from qsubclass.storage.reading import FLOATS, INDICES, WORDS
 
@@ -45,7 +45,7 @@ class GptqV2(FolderFormat):
         for key in ("rotation", "adapter"):
             if settings.get(key):
                 raise settings.error(f"{key}={settings.get(key)!r} is not supported")
-        self._rules: list[tuple[re.Pattern[str], Settings | None]] = []
+        self._rules: list[tuple[Pattern, Settings | None]] = []
         dynamic = settings.section("dynamic")
         # Exclusions go first, as in GPTQModel, which is what writes these rules.
         for rule in sorted(dynamic.values, key=lambda rule: not rule.startswith("-:")):

@@ -100,7 +100,7 @@ class _Encoder:
         model, blocks = self._model, dict(candidates(self._model))
         usable = model.device.type == "cpu" and cpu.load()
         plan = plan_for(model, blocks, None, None, self._plans) if usable else Plan()
-        left, ready = dict(plan.left), {}
+        left, ready = dict(plan.left), dict[str, Any]()
         for name, one in blocks.items():
             planned = plan.blocks.get(name)
             if planned and (why := needs_python(one)):

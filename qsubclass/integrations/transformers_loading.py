@@ -33,7 +33,7 @@ def load_packed(usual: Callable[..., Any], cls: Any, args: tuple, kwargs: dict[s
     if generation is not None:
         model.generation_config = generation
     enable_saving(model)
-    info = {f"{kind}_keys": set() for kind in ("missing", "unexpected", "mismatched")}
+    info = {f"{kind}_keys": set[str]() for kind in ("missing", "unexpected", "mismatched")}
     return (model, {**info, "error_msgs": []}) if wants_info else model
 
 

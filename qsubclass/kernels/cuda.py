@@ -27,7 +27,7 @@ def _merged_linear(x: Tensor, layout: str, *args: Any) -> list[Tensor]:
         kernel = importlib.import_module("qsubclass.kernels.triton.merged").merged_linear
 
         def trial() -> proof.Trial:
-            call = proof.inputs_like(x), layout, *args
+            call: Any = proof.inputs_like(x), layout, *args
             return lambda: torch.cat(kernel(*call), -1), torch.cat(_one_by_one(*call), -1)
 
         if proof.holds("The merged kernel", proof.kind_of(x, (layout, *args)), x.device, trial):

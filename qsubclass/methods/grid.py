@@ -87,7 +87,8 @@ class Grids:
             sizes = sizes * 5 // 8
         self._like, self._outer = like, like.outer_by_group() if like.outer is not None else None
         self._spans = torch.linspace(narrowest, widest, sizes, device=like.codes.device)[:, None]
-        self._low, self._high = type.extremes if type else (-middle, middle - 1)
+        ends: tuple[float, float] = type.extremes if type else (-middle, middle - 1)
+        self._low, self._high = ends
         is_even = not type or type.levels == tuple(range(int(self._low), int(self._high) + 1))
         table = None if is_even or not type else nearest_table(type.levels, like.codes.device)[0]
         self.levels = Levels(table, self._low, self._high)

@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Iterable
+from typing import Any
 
 from qsubclass.diagnostics import listed
 from qsubclass.formats import DEFAULT, FORMATS, format_named
@@ -89,7 +90,7 @@ class Target:
         self.signed_scales = all(one.signed_scales for one in self.runtimes)
         if budget is None:
             return
-        title, takers = f"target={name or format!r}", (self.format, *self.runtimes)
+        title, takers = f"target={name or format!r}", list[Any]([self.format, *self.runtimes])
         if budget.like.activations == "int8" and not all(one.int8_inputs for one in self.runtimes):
             raise ValueError(f"{title} has no place for int8 activations")
         if lacking := [t for t in budget.types if not all(t in one.types for one in takers)]:

@@ -48,5 +48,5 @@ def _can_share_data(old: Tensor, new: Tensor) -> bool:
     return upstream.can_share_data_as_usual(old, new)
 
 
-Encoded.__dlpack__ = _refuse_dlpack  # type: ignore[method-assign]
+Encoded.__dlpack__ = _refuse_dlpack  # type: ignore[method-assign, assignment]
 _library = upstream.ask_subclasses_about_sharing(_can_share_data)

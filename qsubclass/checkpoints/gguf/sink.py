@@ -53,7 +53,7 @@ class GgufSink(Sink):
         layers = [_layer(route, weight) for route, weight in packed]
         check_holds(self.format, layers)
         self.objections = runtimes.objections(runtimes.Saved(self.format.name, model, layers))
-        rotations = {}
+        rotations: dict[str, Any] = {}
         for route, tensor in self._routes:
             self._describe(route, tensor)
         for route, weight in packed:

@@ -23,7 +23,7 @@ def decode_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale
     if k.shape != (batch, shared, length, width) or len(v) != batch or heads % shared:
         raise ValueError(f"q, k and v of shapes {[list(t.shape) for t in (q, k, v)]} do not fit")
     q, k, v = (t.contiguous() for t in (q, k, v))
-    strides = (0, 0, 0, 0)
+    strides: tuple[int, ...] = (0, 0, 0, 0)
     if mask is not None:
         mask = mask.expand(batch, heads, tokens, length)
         mask, strides = mask.view(torch.uint8) if mask.dtype == torch.bool else mask, mask.stride()
