@@ -106,9 +106,13 @@ def copying_prompt(name: str) -> torch.Tensor:
 
 
 def make_cases(name: str, model) -> dict[str, Case]:
-    readme = AutoModelForCausalLM.from_pretrained(name)
-    quantize_(readme, int4_weight_only(64))
-    compile_(readme)
+    @functools.cache
+    def readme():
+        model = AutoModelForCausalLM.from_pretrained(name)
+        quantize_(model, int4_weight_only(64))
+        compile_(model)
+        return model
+
     config, prompt = model.config, ids(JOB["prompt"])
     position = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
 
@@ -124,7 +128,7 @@ def make_cases(name: str, model) -> dict[str, Case]:
         "sampled": Case(on(decode, model, prompt, **sampling), "sampled", short),
         "lookup": Case(lambda: decode(model, copying_prompt(name), **lookup), "greedy"),
         "batch": Case(on(decode, model, ids(JOB["prompt"], 8)), None),
-        "readme": Case(on(decode, readme, prompt), "greedy", read(readme, JOB["prompt"], 2)),
+        "readme": Case(lambda: decode(readme(), prompt), "greedy"),
         "long": Case(on(decode_long, model, DynamicCache()), "long", read(model, JOB["long"], 2)),
         "prefill": Case(on(prefill, model), "prefill"),
     }
@@ -144,18 +148,31 @@ def print_against_int4(model, name: str, rounds: int) -> None:
     pair = model, plain_int4(name, next(packed).spec.scheme.activations)
     for one in pair:
         compile_(one)
-    speeds = [[decode(one, ids(JOB["prompt"])) for one in pair] for _ in range(rounds + 1)]
-    ratios = [ours / plain for ours, plain in speeds[1:]]
     ours, plain = (sum(p.nbytes for p in one.parameters()) / 2**20 for one in pair)
-    print(f"The checkpoint ({ours:.1f} MiB) against plain int4 ({plain:.1f} MiB): {spread(ratios)}")
+    print(f"The checkpoint ({ours:.1f} MiB) against plain int4 ({plain:.1f} MiB)")
+    for title, run in (
+        ("greedy", lambda one: decode(one, ids(JOB["prompt"]))),
+        ("prefill", prefill),
+    ):
+        speeds = [[run(one) for one in pair] for _ in range(rounds + 1)]
+        print(f"{title:9}{spread([ours / plain for ours, plain in speeds[1:]])}", flush=True)
+
+
+def print_against_float(model, name: str, rounds: int) -> None:
+    """Meant for a machine without a compiler, which CXX=none stands for."""
+    original, prompt = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), ids(8)
+    pairs = [
+        [decode(m, prompt, max_new_tokens=25) for m in (model, original)] for _ in range(rounds + 1)
+    ]
+    print(f"Against uncompiled float32: {spread([a / b for a, b in pairs[1:]])}", flush=True)
 
 
 def spread(ratios: list[float]) -> str:
     return f"{statistics.median(ratios):.2f}x ({min(ratios):.2f}, {max(ratios):.2f})"
 
 
-def start_peer(python: str, config) -> Callable[[str], float]:
-    job = JOB | {"threads": torch.get_num_threads(), "config": config.to_dict()}
+def start_peer(python: str, config, file: str | None) -> Callable[[str], float]:
+    job = JOB | {"threads": torch.get_num_threads(), "config": config.to_dict(), "file": file}
     script = Path(__file__).with_name("llama_cpp_peer.py")
     command, pipe = [python, script, json.dumps(job, default=str)], subprocess.PIPE
     peer = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, text=True)
@@ -222,17 +239,23 @@ def print_cache_costs(name: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("cases", nargs="*", help="such as greedy, or first-token; by default all")
+    parser.add_argument(
+        "cases", nargs="*", help="such as greedy, float or first-token; by default all"
+    )
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--checkpoint", help="time this quantized folder in place of plain int4")
+    parser.add_argument(
+        "--checkpoint", help="time this folder, or GGUF file, in place of plain int4"
+    )
     parser.add_argument("--llama-python", help="a Python with llama-cpp-python and gguf")
     parser.add_argument("--llama-bench", help="a llama-bench to time greedy and prefill beside too")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
 
+    file = args.checkpoint if str(args.checkpoint).endswith(".gguf") else None
     if args.checkpoint:
-        model = qsubclass.from_pretrained(args.checkpoint, torch.float32)
-        print_against_int4(model, args.model, args.rounds)
+        model = qsubclass.from_pretrained(args.checkpoint, torch.float32, activations="int8")
+        if "int4" in args.cases or not args.cases:
+            print_against_int4(model, args.model, args.rounds)
     else:
         model = plain_int4(args.model, "int8")
     if "first-token" in args.cases or not args.cases:
@@ -240,7 +263,9 @@ def main() -> None:
     if "cache-kl" in args.cases or not args.cases:
         print_cache_costs(args.model)
     compile_(model)
-    peer = start_peer(args.llama_python, model.config) if args.llama_python else None
+    if "float" in args.cases:
+        return print_against_float(model, args.model, args.rounds)
+    peer = start_peer(args.llama_python, model.config, file) if args.llama_python else None
     data, scratch = torch.ones(2**27), tempfile.TemporaryDirectory()
     bench = args.llama_bench and bench_peer(args.llama_bench, model.config, scratch.name)
     print(f"{torch.get_num_threads()} threads; medians of {args.rounds} rounds (least, most)")

@@ -63,8 +63,9 @@ def main() -> None:
 
     job = json.loads(sys.argv[1])
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "model.gguf"
-        write_model(path, job["config"])
+        path = Path(job["file"] or Path(folder, "model.gguf"))
+        if not job["file"]:
+            write_model(path, job["config"])
         llama_cpp.llama_backend_init()
         model = llama_cpp.llama_model_load_from_file(
             bytes(path), llama_cpp.llama_model_default_params()

@@ -185,7 +185,7 @@ def _outer(
     largest = to_groups(sizes, -1 if type.block == -1 else type.block // group_size).amax(-1).mT
     if type.code == "e4m3":  # a power of two, so that dividing by it and multiplying agree
         exponent = (largest.amax() / _E4M3_RANGE[1]).log2().ceil().clamp(-100, 100)
-        return exponent.exp2().expand(largest.shape).contiguous()
+        return exponent.exp2().repeat(largest.shape)
     return _in_dtype(largest / max(type.factors), type.floats).clamp_(min=_least(type.floats))
 
 

@@ -206,6 +206,7 @@ def digest(values: Iterable[Any]) -> str:
         else:
             state.update(f"{value.dtype}{list(value.shape)}".encode())
             if value.numel() and not value.is_meta:
-                flat = value.detach().to_dense().cpu().contiguous().view(-1)
+                flat = value.detach().to_dense().cpu().contiguous()
+                flat = flat.as_strided([flat.numel()], [1])  # a lone value may have any stride
                 state.update(flat.view(torch.uint8).numpy().data)
     return state.hexdigest()

@@ -308,3 +308,21 @@ def test_other_modules_and_bad_arguments():
         compile_(layer, cache_dtype=torch.float16)
     with pytest.raises(TypeError, match=r"cache_dtype must be .* not torch\.int16"):
         compile_(families.llama(), cache_dtype=torch.int16)
+
+
+def test_one_package_serves_every_type_and_rotation():
+    before = len(packages._loaded)
+    for names in (("bell3", "bell5"), ("iq4_nl", "nvfp4")):
+        wide, other = (qsubclass.rounding(name, rotate=True) for name in names)
+        table = {"lm_head": other, "*.embed_tokens": other}
+        assert_as_uncompiled(llama(table | {"*.0.*.q_proj": other, "*.1.mlp": other, "*": wide}))
+    assert len(packages._loaded) <= before + 1
+
+
+def test_without_a_compiler_blocks_run_op_by_op(monkeypatch):
+    model, inputs = llama(), padded(sentences(6, 3), "left")
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.warns(FallbackWarning, match="op by op") as caught:
+        model.generate(**inputs, max_new_tokens=2)
+    assert sum(one.category is FallbackWarning for one in caught) == 1
+    assert_as_uncompiled(model, inputs)

@@ -7,7 +7,7 @@ import jobs
 import pytest
 import torch
 
-from qsubclass import gptq_int4, quantize_
+from qsubclass import gptq, gptq_int4, quantize_
 from qsubclass.methods.base import Config
 from qsubclass.storage import writing
 
@@ -89,3 +89,12 @@ def test_a_damaged_file_is_named_and_can_be_deleted(tmp_path, monkeypatch):
         run(tmp_path)
     file.unlink()
     assert_resumes(tmp_path, 5, monkeypatch)
+
+
+@pytest.mark.parametrize("name", ["bell4", "q4_1", "nvfp4"])
+def test_types_and_rotations_come_back_from_the_folder(name, tmp_path, monkeypatch):
+    first = run(tmp_path, config=gptq(name, rotate=True))
+    monkeypatch.setattr(Config, "solve", None)
+    again = run(tmp_path, config=gptq(name, rotate=True))
+    torch.testing.assert_close(again[0], first[0], rtol=0, atol=0)
+    assert again[1] == first[1]

@@ -69,6 +69,23 @@ def check_layout(mesh, folder, name):
         assert_near(other(x) + 0, expected)
 
 
+@torch.no_grad()
+def check_types(mesh, folder):
+    def rounded(name, seed=0):
+        torch.manual_seed(seed)
+        model = nn.Sequential(nn.Linear(256, 512), nn.ReLU(), nn.Linear(512, 32))
+        qsubclass.quantize_(model, qsubclass.rounding(name, rotate=name != "q4_k"))
+        return model
+
+    for name in ("bell4", "q4_k", "nvfp4"):
+        model, x = rounded(name), torch.randn(3, 256)
+        expected = model(x)
+        assert_near(shard(model, mesh)(x) + 0, expected)
+        assert_near(fully_shard(rounded(name), mesh=mesh)(x), expected)
+        mine = rounded(name, seed=dist.get_rank())
+        assert_near(nn.parallel.DistributedDataParallel(mine)(x), expected)
+
+
 def check_uneven_rows_and_replicas(mesh, folder):
     weight, dense = random_weight(37, 64, act_order=True)
     layer, x = linear_with(weight, bias=False), torch.randn(2, 64)
@@ -196,6 +213,7 @@ def check_fsdp_comes_last(mesh, folder):
 
 CHECKS = {
     **{name: (check_layout, name) for name in SCHEMES},
+    "types": (check_types,),
     "uneven": (check_uneven_rows_and_replicas,),
     "refusals": (check_cut_groups_are_refused,),
     "dtensor_weights": (check_quantizing_shards,),

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from qsubclass import number_types, scale_bytes
 from qsubclass.affine import Affine, group_width
+from qsubclass.bits import compact
 from qsubclass.formats.base import Format, Header, Layer, Slot, fp16_scales
 from qsubclass.layouts import Scheme
 from qsubclass.number_types import NumberType
@@ -151,7 +152,7 @@ def encode(affine: Affine, kind: BlockType) -> Tensor:
     fields = {"factors": _join_factors(kind, data)} if "factors" in kind.fields else {}
     for place, name in enumerate(name for name in _FLOATS if name in kind.fields):
         values = floats[..., place, None] * _FLOATS[name]
-        fields[name] = values.contiguous().view(torch.uint8)
+        fields[name] = compact(values).view(torch.uint8)
     for name, (bits, stride) in kind.planes.items():
         fields[name] = _pack(codes & (1 << bits) - 1, bits, stride)
         codes = codes >> bits
