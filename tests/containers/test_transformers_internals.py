@@ -204,3 +204,15 @@ def test_what_a_call_of_generate_will_use():
     model.prepare_inputs_for_generation = print
     assert not generating.has_usual(model) and generating.has_usual(model, "_sample")
     assert "sdpa_attention_forward" in [f.__name__ for f in generating.attention_functions()]
+
+
+def test_whoever_watches_a_forward_is_seen():
+    model, seen = families.llama(), []
+    model.model.layers[0].register_forward_hook(
+        lambda *_: seen.append((generating.collects_outputs(), generating.is_intercepted()))
+    )
+    model(ids := torch.ones(1, 2).long())
+    model(ids, output_hidden_states=True)
+    with torch.device("cpu"):
+        model(ids)
+    assert seen == [(False, False), (True, False), (False, True)]
