@@ -7,13 +7,12 @@ rows, weighted by x, with one bag for each group. Each weight keeps that table, 
 """
 
 from collections.abc import Callable
-from contextlib import nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
-from torch.utils.weak import WeakTensorKeyDictionary
+from torch import Tensor, UntypedStorage
 
 from qsubclass.affine import Affine, group_width
 
@@ -21,6 +20,7 @@ Parts = tuple[Tensor, Tensor, Tensor | None]
 Unpack = Callable[[], Affine]
 
 _FEW_ROWS = 6  # for more, it pays to make the float weight
+_SAMPLED = 256
 _WIDEST_BAG = 128  # threads share out the bags
 _SLAB = 1 << 19  # float weights that are made at once, so that they stay in the cache
 
@@ -39,7 +39,8 @@ class _Table(NamedTuple):
     starts: Tensor
 
 
-_tables = WeakTensorKeyDictionary()
+_tables: WeakKeyDictionary[UntypedStorage, dict[Any, Any]] = WeakKeyDictionary()
+"""By the memory of the codes, and then by their place in it: experts are views"""
 
 
 def dequantized(x: Tensor, parts: Parts, unpack: Unpack, bias: Tensor | None) -> Tensor:
@@ -53,27 +54,30 @@ def fastest(x: Tensor, parts: Parts, unpack: Unpack, bias: Tensor | None) -> Ten
     if table is None:
         return dequantized(x, parts, unpack, bias)
     rows = x.detach().reshape(-1, x.shape[-1])
-    with (
-        torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else nullcontext()
-    ):
-        if len(rows) > _FEW_ROWS:
+    if len(rows) > _FEW_ROWS:
+        with torch.autocast("cpu", enabled=False):
             y = _by_slabs(rows, table)
-        else:
-            y = torch.stack([_by_bags(row, table) for row in rows.contiguous()])
+    else:
+        y = torch.stack([_by_bags(row, table) for row in rows.contiguous()])
     return (y if bias is None else y.add_(bias)).view(*x.shape[:-1], -1)
 
 
+def forget(part: Tensor) -> None:
+    """For whoever writes to a weight's codes: inside a dispatch, no version counts that."""
+    if _tables and type(part) is Tensor:
+        _tables.pop(part.untyped_storage(), None)
+
+
 def _table_for(parts: Parts, unpack: Unpack) -> _Table | None:
-    state = [
-        (part.data_ptr(), part.dtype, part.is_inference() or part._version)
-        for part in parts
-        if part is not None
-    ]
-    if (known := _tables.get(parts[0])) is None or known[0] != state:
+    """A sample of the weight shows writes that went round `forget`, as a collective's do."""
+    known = _tables.setdefault(parts[0].untyped_storage(), {})
+    present = [part for part in parts if part is not None]
+    place = parts[0].storage_offset(), *(part.shape for part in present)
+    samples = [part.flatten()[:: part.numel() // _SAMPLED | 1] for part in present]
+    if place not in known or not all(map(torch.equal, samples, known[place][0])):
         with torch.inference_mode(False):
-            # The scales are kept alive, so that no others can come to have their address.
-            known = _tables[parts[0]] = state, _table_of(unpack()), parts[1:]
-    return known[1]
+            known[place] = [sample.clone() for sample in samples], _table_of(unpack())
+    return known[place][1]
 
 
 def _table_of(affine: Affine) -> _Table | None:

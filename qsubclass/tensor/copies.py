@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qsubclass.affine import FLOAT_DTYPES
 from qsubclass.diagnostics import warn_once
-from qsubclass.layouts import fastest_layout
+from qsubclass.layouts import fastest_layout, plain_products
 from qsubclass.tensor import storage, upstream
 from qsubclass.tensor.fallback import unsupported
 from qsubclass.tensor.storage import Parts
@@ -90,6 +90,7 @@ def copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     for old, new in zip(target.parts, parts, strict=True):
         if old is not None and new is not None:
             old.copy_(new, non_blocking)
+            plain_products.forget(old)
     return target
 
 

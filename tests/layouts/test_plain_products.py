@@ -3,10 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from reference import assert_near
+from reference import assert_near, random_codes
 from torch import nn
 
-from qsubclass import CpuBlockedLayout, quantize_, rounding
+from qsubclass import AffineQuantizedTensor, CpuBlockedLayout, quantize_, rounding
 from qsubclass.affine import round_to_nearest
 from qsubclass.layouts import plain_products, wide
 from qsubclass.number_types import TYPES
@@ -35,3 +35,19 @@ def test_types(name, rows):
     arguments = *weight.parts.wide_arguments(weight.spec), False, None
     found = wide.reference_linear(x, *arguments, product=plain_products.fastest)
     assert_near(found, F.linear(x, weight.dequantize()), 1e-5)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_write_of_one_code_is_seen(mode):
+    with mode():
+        (codes, scales, *_), dense = random_codes(256, 256)
+        grid = {"bits": 4, "group_size": 64, "dtype": torch.float32, "layout": CpuBlockedLayout()}
+        weight, x = AffineQuantizedTensor.from_codes(codes, scales, **grid), torch.eye(256)[77:78]
+
+        def product():
+            return plain_products.fastest(x, weight.parts.packed, weight.unpack, None)
+
+        assert_near(product(), x.double() @ dense.T)
+        codes[3, 77] ^= 7
+        weight.copy_(AffineQuantizedTensor.from_codes(codes, scales, **grid))
+        assert_near(product(), x @ weight.dequantize().T)
