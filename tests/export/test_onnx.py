@@ -98,7 +98,7 @@ def test_every_scheme_and_layout():
     ops = op_types(check_each(SCHEMES))
     assert ops.count("MatMulNBits") == ops.count("GatherBlockQuantized") == len(SCHEMES)
     moves = {"Gather", "Slice", "Reshape", "Cast", "ScatterElements"}
-    assert set(ops) - moves == {"MatMulNBits", "GatherBlockQuantized"}
+    assert set(ops) - moves == {"Add", "Div", "MatMulNBits", "GatherBlockQuantized"}
 
 
 def test_float16_and_an_odd_width():
