@@ -14,10 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qsubclass.diagnostics import listed, warn_once
 from qsubclass.generation import upstream
 from qsubclass.generation.blocks import candidates, needs_python
-from qsubclass.generation.plan import Plan, plan_for
+from qsubclass.generation.plan import Plan, plan_for, warn_of_left
 from qsubclass.generation.running import Compiled, Shared
 from qsubclass.kernels import cpu
 from qsubclass.models.info import is_pretrained
@@ -109,11 +108,7 @@ class _Encoder:
         if blocks.get(path) is not block:  # the model has lost it, or holds it elsewhere
             ready = dict.fromkeys([*ready, path], (_Watch(block, model.config), None))
         self._ready = ready
-        if left:
-            warn_once(
-                f"compile_ does not cover {listed(left, 1)} of {type(model).__name__}, because "
-                f"{next(iter(left.values()))}. That part runs uncompiled."
-            )
+        warn_of_left(model, left, "That part")
 
 
 def _is_plain_inference() -> bool:

@@ -25,7 +25,7 @@ from qsubclass.generation.weights import named_weights
 from qsubclass.kernels import proof
 
 _LEAST_ROOM, _LARGEST_GROWTH = 256, 4096
-_MOST_WASTE = 4  # attention reads the whole capacity, so a far larger cache is not used again
+_MOST_WASTE = 4  # a far larger cache is not used again: it holds memory, and is cleared whole
 _TOLERANCE = 0.05
 _RECOMPILE_LIMIT = 1024  # Dynamo's 8 would be used up by blocks of different widths
 

@@ -15,7 +15,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from qsubclass.diagnostics import first_line, progress
+from qsubclass.diagnostics import first_line, listed, progress, warn_once
 from qsubclass.generation import packages, probe, upstream
 from qsubclass.generation.calls import BATCH, Call
 from qsubclass.generation.fingerprint import state_of
@@ -33,6 +33,15 @@ class Plan:
     blocks: dict[str, Planned] = field(default_factory=dict)
     left: dict[str, str] = field(default_factory=dict)
     """Why each other block of a step runs its own code"""
+
+
+def warn_of_left(model: Any, left: dict[str, str], part: str) -> None:
+    """`left` is as in `Plan`."""
+    if left:
+        warn_once(
+            f"compile_ does not cover {listed(left, 1)} of {type(model).__name__}, because "
+            f"{next(iter(left.values()))}. {part} runs uncompiled."
+        )
 
 
 def plan_for(

@@ -15,12 +15,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qsubclass.diagnostics import listed, warn_once
+from qsubclass.diagnostics import warn_once
 from qsubclass.generation import upstream
 from qsubclass.generation.blocks import candidates, needs_python
 from qsubclass.generation.cache import release
 from qsubclass.generation.calls import is_cache
-from qsubclass.generation.plan import Plan, plan_for
+from qsubclass.generation.plan import Plan, plan_for, warn_of_left
 from qsubclass.generation.running import Compiled, Shared
 from qsubclass.kernels.cpu.dense import dense_linear
 from qsubclass.kernels.cpu.team import with_team
@@ -150,11 +150,7 @@ class _Engine:
                     ready[planned.follows].precede(compiled)
                 handlers[id(block)] = partial(self._run_block, compiled, type(block).__name__)
                 session.divert(block)
-        if left:
-            warn_once(
-                f"compile_ does not cover {listed(left, 1)} of {type(model).__name__}, because "
-                f"{next(iter(left.values()))}. That part of generate runs uncompiled."
-            )
+        warn_of_left(model, left, "That part of generate")
         for head in model.children():
             plain = type(head) is nn.Linear and type(head.weight) is nn.Parameter
             if plain and _is_free(head) and not needs_python(head):

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qsubclass.tensor.upstream import in_func_transform
+
 DETOUR = "_compiled_call_impl"
 """A module's attribute that, if set, takes its calls. Pickles and deep copies leave it out."""
 HOOKS = ("_forward_hooks", "_forward_pre_hooks")
@@ -152,7 +154,7 @@ def has_foreign_hooks(module: Any) -> bool:
 def is_intercepted() -> bool:
     """Whether a mode or a tracer wants to see every op."""
     modes = torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack()
-    return bool(modes or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active())
+    return bool(modes or torch.jit.is_tracing() or in_func_transform())
 
 
 def collects_outputs() -> bool:

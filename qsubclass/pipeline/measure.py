@@ -190,8 +190,9 @@ class _Costs:
             return
         like, weight = self.options.like(task), self.replacement(matrix).float()
         stored, columns, size, unseen, coherent, amplified = [], [], 0.0, 0.0, 0.0, 0.0
+        pulled = torch.cat(pulls, 1) if pulls else None
         for statistics, span in zip(pieces, _spans(weight.shape[1]), strict=True):
-            values, pull = weight[:, span], torch.cat(pulls, 1)[span] if pulls else None
+            values, pull = weight[:, span], None if pulled is None else pulled[span]
             if not statistics.is_lit:
                 stored.append(values)
                 columns.append(torch.zeros_like(values[0]))
@@ -212,7 +213,7 @@ class _Costs:
                 size += ((values @ statistics.hessian) * values).sum().item()
             elif matrix[0] in self.gradients.lookups:
                 amplified += amplification(factor) * len(pivots) / weight.shape[1]
-        pivots = torch.cat(columns)
+        pivots, weight = torch.cat(columns), torch.cat(stored, 1)
         # The pivots read low on two counts. They come from the very tokens that were fitted. And
         # they take tokens' errors to be independent, which those of alike frames of audio are not.
         factors = [unseen / (fitted := pivots.sum().item())]
@@ -224,8 +225,8 @@ class _Costs:
         else:
             rows = torch.full_like(weight[:, 0], 1 / max(size, 1e-30))
         if amplified:
-            self._lookups[matrix[0]] = torch.cat(stored, 1), amplified
-        self._add(task, torch.cat(stored, 1), rows * math.prod(max(x, 1) for x in factors), pivots)
+            self._lookups[matrix[0]] = weight, amplified
+        self._add(task, weight, rows * math.prod(max(x, 1) for x in factors), pivots)
 
     def replacement(self, matrix: MatrixId) -> Tensor:
         return matrix[0].values(matrix[1]).to(self.device or matrix[0].device)

@@ -60,9 +60,7 @@ def _op(
             raise ValueError("on CUDA, only Int8PerChannelLayout takes int8 activations")
         rows = operands.token_rows(x, n)
         weight = describe(x, codes, scales, zeros, n, bits, group_size)
-        if bias is not None:
-            bias = bias.contiguous()
-            operands.check("bias", bias, x, (n,), (x.dtype,))
+        bias = operands.checked_bias(bias, x, n)
         operands.check("input_grid", input_grid, x, (2,), (torch.float32,))
         if rows.numel() == 0 or n == 0:
             out = x.new_zeros((*x.shape[:-1], n))

@@ -101,9 +101,7 @@ def merged_linear(
         describe(x, *weight, bits, group_size)
         for weight in zip(codes, scales, zeros, sizes, strict=True)
     ]
-    biases = [None if bias is None else bias.contiguous() for bias in biases]
-    for bias, n in zip(biases, sizes, strict=True):
-        operands.check("bias", bias, x, (n,), (x.dtype,))
+    biases = [operands.checked_bias(bias, x, n) for bias, n in zip(biases, sizes, strict=True)]
     outs = [x.new_empty((*x.shape[:-1], n)) for n in sizes]
     product = products.weight_only_tiled if layout == "tiled" else products.weight_only
     rows, device = tiles.bucket(len(inputs)), x.device

@@ -137,6 +137,12 @@ def token_rows(x: Tensor, n: int) -> Tensor:
     return _aligned(x.contiguous()).view(m, k)
 
 
+def checked_bias(bias: Tensor | None, x: Tensor, n: int) -> Tensor | None:
+    bias = None if bias is None else bias.contiguous()
+    check("bias", bias, x, (n,), (x.dtype,))
+    return bias
+
+
 def check(
     name: str,
     tensor: Tensor | None,

@@ -24,8 +24,7 @@ def wide_linear(x: Tensor, codes: Tensor, scales: Tensor, zeros: Any, *args: Any
     signs, n, bits, group_size, type, block, int8_inputs, bias = args
     rows = operands.token_rows(x, n)
     weight = operands.typed_weight(type, x, codes, scales, zeros, n, bits, group_size)
-    bias = None if bias is None else bias.contiguous()
-    operands.check("bias", bias, x, (n,), (x.dtype,))
+    bias = operands.checked_bias(bias, x, n)
     if rows.numel() == 0 or n == 0:
         out = x.new_zeros((*x.shape[:-1], n))
         return out if bias is None else out.add_(bias)
