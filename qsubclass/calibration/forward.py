@@ -305,7 +305,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if x.shape[-1] != weight.shape[-1]:
         return F.linear(x, weight.to(x.device))  # raises what the model itself would
     dtype = result_dtype(x)
-    result = dense.linear(x.to(weight.device, dtype), weight.to(dtype))
+    result = dense.linear(x.to(weight.device, dtype), weight.to(dtype), rough=True)
     result = result.to(x.device, dtype)
     return result if bias is None else result.add_(bias)
 

@@ -216,12 +216,12 @@ class _Frozen(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, source: Tensor, matrix: MatrixId, device: Any) -> Tensor:
         ctx.read = lambda dtype: matrix[0].values(matrix[1]).to(device, dtype)
         weight = ctx.read(x.dtype)
-        return dense.linear(x.to(weight.device), weight).to(x)
+        return dense.linear(x.to(weight.device), weight, rough=True).to(x)
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
         to_input = None
         if ctx.needs_input_grad[0]:
             weight = ctx.read(g.dtype)
-            to_input = dense.matmul(g.to(weight.device), weight).to(g)
+            to_input = dense.matmul(g.to(weight.device), weight, rough=True).to(g)
         return to_input, torch.zeros((), device="cpu"), None, None

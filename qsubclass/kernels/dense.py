@@ -10,23 +10,29 @@ from qsubclass.kernels import cpu
 from qsubclass.kernels.schemas import define
 
 _MIN_ONEDNN_WORK = 1 << 22
+_MIN_ROUGH_WORK, _MIN_ROUGH_SIDE = 1 << 25, 96  # less does not repay the rounding
+_ROUGH_PATHS = ("avx2", "avx_vnni", "avx512")  # on which 16-bit integers are faster than floats
 
-define("gemm", "(Tensor(a!) total, Tensor a, Tensor b, float alpha, bool overwrite) -> ()")
+define(
+    "gemm", "(Tensor(a!) total, Tensor a, Tensor b, float alpha, bool overwrite, bool rough) -> ()"
+)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, rough: bool = False) -> Tensor:
     """x [..., K] times weight [N, K] transposed, plus bias [N]. Not differentiable.
 
     On a CPU this is made in float32, since 16-bit products crawl on processors without instructions
     for them. Operands that are bfloat16 already use those instructions, where there are any.
+
+    With `rough`, both may be rounded to 16-bit integers, which is about as fine as float16.
     """
     if not _is_ours(x, weight):
         return F.linear(x, weight, bias)
     rows, weight = x.detach().reshape(-1, x.shape[-1]), weight.detach()
     bias = None if bias is None else bias.detach()
-    if _has_own_kernel(x.dtype):
+    if (rough := rough and _rounding_pays(rows, weight.T)) or _has_own_kernel(x.dtype):
         whole = rows.new_empty((len(rows), len(weight)), dtype=torch.float32)
-        torch.ops.qsubclass.gemm(whole, rows.float(), weight.float().T, 1.0, True)
+        torch.ops.qsubclass.gemm(whole, rows, weight.T, 1.0, True, rough)
         whole = whole if bias is None else whole.add_(bias)
         return whole.to(x.dtype).view(*x.shape[:-1], -1).detach()
     bulk = _bulk(len(rows), x.dtype)
@@ -38,20 +44,32 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return whole.view(*x.shape[:-1], -1).detach()  # no view, as far as callers can tell
 
 
-def matmul(a: Tensor, b: Tensor) -> Tensor:
+def matmul(a: Tensor, b: Tensor, *, rough: bool = False) -> Tensor:
     """a [M, K] times b [K, N]."""
-    return linear(a, b.T)
+    return linear(a, b.T, rough=rough)
 
 
-def add_product_(total: Tensor, a: Tensor, b: Tensor, alpha: float = 1.0) -> Tensor:
+def add_product_(
+    total: Tensor, a: Tensor, b: Tensor, alpha: float = 1.0, *, rough: bool = False
+) -> Tensor:
     """total [M, N] += alpha times a [M, K] times b [K, N], all of one dtype."""
     ours = _is_ours(a, b.T)
-    if ours and total.dtype == torch.float32 and total.stride(1) == 1 and _has_own_kernel(a.dtype):
-        torch.ops.qsubclass.gemm(total, a, b, alpha, False)
+    fits = ours and total.dtype == torch.float32 and total.stride(1) == 1
+    if fits and ((rough := rough and _rounding_pays(a, b)) or _has_own_kernel(a.dtype)):
+        torch.ops.qsubclass.gemm(total, a, b, alpha, False, rough)
         return total
     if bulk := _bulk(len(b), a.dtype) if ours else 0:
         total.add_(_by_onednn(a[:, :bulk], b[:bulk].T, None), alpha=alpha)
     return total.addmm_(a[:, bulk:], b[bulk:], alpha=alpha) if bulk < len(b) else total
+
+
+def _rounding_pays(a: Tensor, b: Tensor) -> bool:
+    return (
+        min(*a.shape, b.shape[1]) >= _MIN_ROUGH_SIDE
+        and a.numel() * b.shape[1] >= _MIN_ROUGH_WORK
+        and fastest_cpu_dtype(a.dtype) == torch.float32
+        and cpu.loaded_path() in _ROUGH_PATHS
+    )
 
 
 def _has_own_kernel(dtype: torch.dtype) -> bool:

@@ -224,7 +224,8 @@ def _better_rows(
     def errors(affine: Affine) -> Tensor:
         difference = affine.stored_values().sub_(target)
         if factor and target.shape[1] > 2 * SKETCH_ROWS:
-            return linear(difference.index_select(1, factor.order), factor.sketch).square_().sum(1)
+            ordered = difference.index_select(1, factor.order)
+            return linear(ordered, factor.sketch, rough=True).square_().sum(1)
         return _row_errors(difference, statistics)
 
     better = errors(solved) <= errors(rounded)

@@ -14,6 +14,7 @@ SKETCH_ROWS = 256
 _PROBES, _BAND = 64, 256
 _MIN_PIVOT = 1e-6
 _MAX_DAMPING = 16.0
+_SAFE_RIDGE = 0.1  # times the mean of diag(H): it then dwarfs the errors of rough products
 _OUTLIER = 100  # times the median of diag(H)
 _WIDE = 1024
 """From this many columns, factorizations are slow enough to be worth saving"""
@@ -174,10 +175,11 @@ def cholesky(hessian: Tensor, ridge: float) -> Tensor | None:
     diagonal = upper.diagonal().add_(ridge).clone()
     # On a CPU, by bands of rows, so that most of the work is our own product.
     band = _BAND if hessian.is_cpu else k
+    rough = ridge >= _SAFE_RIDGE * hessian.diagonal().mean().item()
     for start in range(0, k, band):
         end = start + band
         rows = upper[start:end, start:]
-        add_product_(rows, upper[:start, start:end].T, upper[:start, start:], -1.0)
+        add_product_(rows, upper[:start, start:end].T, upper[:start, start:], -1.0, rough=rough)
         corner, failed = torch.linalg.cholesky_ex(rows[:, :band].T)
         if failed or not (corner.diagonal().square() > _MIN_PIVOT * diagonal[start:end]).all():
             return None

@@ -148,7 +148,8 @@ def sweep(
         for here in _pieces(whole):
             if here.stop > end:
                 start, end = here.start, max(here.stop, here.start + block)
-                pushed = wanted[start:end] + matmul(feedback[start:end, :start], errors[:start])
+                pushed = matmul(feedback[start:end, :start], errors[:start], rough=True)
+                pushed += wanted[start:end]
             recent = slice(start, here.start)
             values = pushed[here.start - start : here.stop - start]
             values = values.addmm(feedback[here, recent], errors[recent])
@@ -173,7 +174,7 @@ def refine(
             start, end = whole.start, max(whole.stop, whole.start + block)
             rows = hessian.index_select(0, order[start:end]).index_select(1, order)
             rows.diagonal(start).add_(factor.ridge)
-            pulls = matmul(rows, errors)  # half the gradient, with its sign turned
+            pulls = matmul(rows, errors, rough=True)  # half the gradient, with its sign turned
 
         own, grid = slice(whole.start - start, whole.stop - start), grids[group]
         if not grids.fixed:

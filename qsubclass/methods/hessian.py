@@ -22,21 +22,25 @@ from qsubclass.rotation import Rotation
 _MIN_BAND, _TILE = 144, 256
 _HELD_OUT_RUN = 512  # neighbouring tokens are alike, so they are held out together
 _SKETCH = 32
+_WIDE = 2048  # from here on it is quicker to rotate the inputs than their sums
 
 
 class Statistics:
     """Running float32 sums over tokens. Weights that read the same input can share one.
 
     The Hessian is summed in two parts, so that one can judge what is learnt from the other.
+    `rotation` is the one that `turn_` will probably be asked for.
     """
 
-    def __init__(self, k: int, device: torch.device | None = None) -> None:
+    def __init__(
+        self, k: int, device: torch.device | None = None, rotation: Rotation | None = None
+    ) -> None:
         self.tokens = 0
         self._parts = torch.zeros(2, k, k, dtype=torch.float32, device=device)
         self._input_drift: Tensor | None = None
         self._output_drift: Tensor | None = None
         self._sketches = torch.zeros(2, _SKETCH, k, dtype=torch.float32, device=device)
-        self._rotation: Rotation | None = None
+        self._rotation = rotation if k >= _WIDE else None
         self._forget()
 
     def _forget(self) -> None:
@@ -48,7 +52,17 @@ class Statistics:
 
     def add(self, inputs: Tensor, reference: Tensor | None = None) -> None:
         """H += X̃ᵀX̃ and D += (X - X̃)ᵀX̃, for `inputs` X̃ and `reference` X."""
-        self.turn_(None)
+        turned = self._add_squares(inputs)
+        if reference is not None:
+            errors = self._turned(reference - inputs)
+            self._input_drift = self._add_drift(self._input_drift, errors, turned)
+
+    def _turned(self, rows: Tensor) -> Tensor:
+        return self._rotation.apply(rows) if self._rotation else rows
+
+    def _add_squares(self, inputs: Tensor) -> Tensor:
+        """Returns the inputs as they were added: after the rotation."""
+        inputs = self._turned(inputs)
         self._forget()
         held = _held_out(self.tokens, len(inputs))
         self.tokens += len(inputs)
@@ -57,9 +71,9 @@ class Statistics:
             rows = _rows(inputs, chosen)
             for start in range(0, rows.shape[1] if len(rows) else 0, band):
                 columns = rows[:, start:]  # H is symmetric: skip its lower half
-                add_product_(part[start : start + band, start:], columns.T[:band], columns)
-        if reference is not None:
-            self._input_drift = self._add_drift(self._input_drift, reference - inputs, inputs)
+                total = part[start : start + band, start:]
+                add_product_(total, columns.T[:band], columns, rough=True)
+        return inputs
 
     def add_with_stream(
         self,
@@ -70,9 +84,9 @@ class Statistics:
         reference_stream: Tensor,
     ) -> None:
         """For a weight [N, K] that writes to a residual stream, whose error it can also repair."""
-        self.add(inputs)
-        error = linear(reference - inputs, weight).add_(reference_stream).sub_(stream)
-        self._output_drift = self._add_drift(self._output_drift, error, inputs)
+        turned = self._add_squares(inputs)
+        error = linear(reference - inputs, weight, rough=True).add_(reference_stream).sub_(stream)
+        self._output_drift = self._add_drift(self._output_drift, error, turned)
 
     def _add_drift(self, total: Tensor | None, errors: Tensor, inputs: Tensor) -> Tensor:
         """total + errorsᵀ·inputs, for the tokens just added. Each part sketches its own share."""
@@ -83,7 +97,7 @@ class Statistics:
                 add_product_(sketch, _rows(mixed, chosen).T, _rows(inputs, chosen))
         if total is None:
             total = errors.new_zeros(errors.shape[1], inputs.shape[1])
-        return add_product_(total, errors.T, inputs)
+        return add_product_(total, errors.T, inputs, rough=True)
 
     @property
     def drifts(self) -> tuple[bool, bool]:
@@ -167,10 +181,10 @@ class Statistics:
         ):
             if damping not in self._corrections:  # which tall weights, and their siblings, repay
                 self._corrections[damping] = solve(lower, self._input_drift).mul_(ridges.share)
-            return matmul(weight[rows], self._corrections[damping])
+            return matmul(weight[rows], self._corrections[damping], rough=True)
         drift = None if self._output_drift is None else self._output_drift[rows]
         if self._input_drift is not None:
-            inherited = matmul(weight[rows], self._input_drift)
+            inherited = matmul(weight[rows], self._input_drift, rough=True)
             drift = inherited if drift is None else inherited.add_(drift)
         return None if drift is None else solve(lower, drift).mul_(ridges.share)
 

@@ -56,7 +56,8 @@ class Solver:
         self.release()
         weight = self._weight(task, part).float()
         if (task, part) not in self._inputs:
-            statistics = Statistics(weight.shape[1], weight.device) if sums else None
+            rotation = task.config.rotation_for(weight)
+            statistics = Statistics(weight.shape[1], weight.device, rotation) if sums else None
             self._inputs[task, part] = Inputs(statistics)
         inputs = self._inputs[task, part]
         for sample in samples:

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from qsubclass import gptq, gptq_int4, gptq_intx, scale_bytes
 from qsubclass.methods.hessian import Statistics
 from qsubclass.number_types import TYPES
+from qsubclass.rotation import with_signs
 
 
 def correlated(tokens, k):
@@ -240,3 +241,14 @@ def test_our_levels_beat_even_ones_of_the_same_size():
             c.solve(weight).error for c in (gptq(f"bell{bits}", group_size=32), gptq_intx(bits, 64))
         )
         assert bell**2 < 0.75 * even**2
+
+
+@pytest.mark.parametrize("then", [64, 128, None])
+def test_wide_inputs_that_are_rotated_as_they_come_give_the_same_hessian(then):
+    x, cpu = correlated(300, 2048), torch.device("cpu")
+    statistics = Statistics(2048, cpu, with_signs(64, 2048, cpu))
+    statistics.add(x, x + 1)
+    statistics.turn_(rotation := then and with_signs(then, 2048, cpu))
+    seen = rotation.apply(x.double()) if rotation else x.double()
+    expected = seen.T @ seen
+    assert (statistics.hessian - expected).norm() < 1e-3 * expected.norm()

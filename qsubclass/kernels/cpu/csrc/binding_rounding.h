@@ -41,27 +41,20 @@ inline Tensor checked_round_columns(const Tensor& values, const Tensor& anchors,
 }
 
 inline void checked_gemm(const Tensor& total, const Tensor& a, const Tensor& b, double alpha,
-                         bool overwrite) {
-  bool valid = true;
+                         bool overwrite, bool rough) {
+  bool valid = total.scalar_type() == ScalarType::Float;
   for (const Tensor* t : {&total, &a, &b})
-    valid &= t->is_cpu() && t->scalar_type() == ScalarType::Float && t->dim() == 2 &&
-             t->numel() > 0 && t->const_data_ptr();
+    valid &= t->is_cpu() && dtype_of(*t) && t->dim() == 2 && t->numel() > 0 && t->const_data_ptr();
   if (!valid || a.size(1) != b.size(0) || total.size(0) != a.size(0) || total.size(1) != b.size(1) ||
       (total.stride(1) != 1 && total.size(1) > 1))
     throw std::runtime_error(
-        "qsubclass::gemm: total [M, N] with contiguous rows, a [M, K] and b [K, N] must be Float, "
-        "on the CPU and not empty");
-  gemm({static_cast<const float*>(a.const_data_ptr()),
-        static_cast<const float*>(b.const_data_ptr()),
-        static_cast<float*>(total.mutable_data_ptr()),
-        {a.stride(0), a.stride(1)},
-        {b.stride(0), b.stride(1)},
-        total.stride(0),
-        a.size(0),
-        b.size(1),
-        a.size(1),
-        float(alpha),
-        overwrite},
+        "qsubclass::gemm: total [M, N] must be Float with contiguous rows, and a [M, K] and "
+        "b [K, N] Float, BFloat16 or Half, all on the CPU and not empty");
+  const auto matrix = [](const Tensor& t) {
+    return Matrix{t.const_data_ptr(), *dtype_of(t), {t.stride(0), t.stride(1)}};
+  };
+  gemm({matrix(a), matrix(b), static_cast<float*>(total.mutable_data_ptr()), total.stride(0),
+        a.size(0), b.size(1), a.size(1), float(alpha), overwrite, rough},
        torch_threads());
 }
 

@@ -151,4 +151,22 @@ struct Dot : WideDot {};
 #endif
 #endif
 
+// Adds to every 32-bit lane its two products of signed 16-bit values.
+QS_INLINE Words add_pairs(Words sums, Words a, Words b) {
+#if defined(QS_AVX512) && !defined(QS_AVX512_BW)
+  asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
+#elif defined(QS_AVX_VNNI)
+  asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
+  return sums;
+#elif defined(QS_AVX512) || defined(QS_AVX2)
+  Words products;  // with intrinsics, GCC spills a full tile
+  asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sums), "=v"(products) : "v"(a), "v"(b));
+  return sums;
+#else
+  const auto high = [](Words x) { return (Words)((Ints)x >> 16); };
+  return sums + high(a) * high(b) + high(a << 16) * high(b << 16);
+#endif
+}
+
 }  // namespace qsubclass

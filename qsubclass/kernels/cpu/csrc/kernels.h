@@ -104,14 +104,21 @@ struct Dense {
   int64_t m, n, k;
 };
 
-// c[m, n] = or += alpha * a[m, k] @ b[k, n], in float32, for sizes above 0. Strides are in elements.
+struct Matrix {
+  const void* data;
+  Dtype dtype;
+  int64_t strides[2];  // in elements
+};
+
+// c[m, n] = or += alpha * a[m, k] @ b[k, n], with float32 sums, for sizes above 0.
 struct Gemm {
-  const float *a, *b;
+  Matrix a, b;
   float* c;
-  int64_t a_strides[2], b_strides[2], c_stride;
+  int64_t c_stride;
   int64_t m, n, k;
   float alpha;
   bool overwrite;
+  bool rough;  // whether the operands may be rounded, about as finely as to float16
 };
 
 constexpr int kScaleBytes = 2;  // m and e, for a scale of (64 + m) * 2^e
