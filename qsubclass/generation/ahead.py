@@ -2,7 +2,8 @@
 
 import copy
 import warnings
-from functools import partial
+from functools import partial, reduce
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ from qsubclass.generation.calls import (
 )
 from qsubclass.generation.packages import CONDITION, Package, holds
 from qsubclass.generation.probe import Seen, copy_of
-from qsubclass.generation.upstream import parts_of
+from qsubclass.generation.upstream import parts_of, window_of
 from qsubclass.kernels.attention import decode_attention, in_place_of_sdpa
 from qsubclass.kernels.cpu.merged import merged_blocked_linear, merged_wide_linear
 
@@ -79,6 +80,7 @@ def trace(call: Call, seen: Seen) -> tuple[fx.GraphModule, list[Any], str]:
     """The graph of the function that `calls.py` describes, its fake inputs, and its condition."""
     slots = [leaf for leaf in (*call.leaves, *call.state) if isinstance(leaf, Slot)]
     inputs: list[Any] = [(slot.axes, slot.dtype) for slot in slots]
+    inputs[1:1] = [((length.axis, 0), torch.bool) for length in call.lengths]
     inputs[1:1] = (one for keys in call.keys for one in _inputs_for(keys))
     inputs += [(tuple(t.shape), t.dtype) for t in weights.flatten(seen.block)]
     names = {a: name_of(a) for axes, _ in inputs for a in axes if type(a) is tuple}
@@ -113,8 +115,11 @@ def _inputs_for(keys: Keys) -> list[Any]:
 def _as_function(call: Call, seen: Seen, hidden: Tensor, *rest: Tensor) -> list[Tensor]:
     given, found = iter(rest), list(map(copy_of, seen.before))
     count = call.sizes_in(hidden)[1]
-    for keys in call.keys:
-        _append_to(found[keys.place], keys, count, next(given), next(given), next(given))
+    for place in set(call.keyed):
+        del found[place].keys, found[place].values  # a block that reads them too soon must fail
+    visible = {k.place: _append_to(found[k.place], count, *islice(given, 3)) for k in call.keys}
+    for place, _ in call.lengths:
+        _count_in(found[place], next(given).shape[0], count, visible.get(place))
     leaves = [hidden, *(next(given) if isinstance(x, Slot) else x for x in call.leaves[1:])]
     state = iter([next(given) if isinstance(x, Slot) else x for x in call.state])
     paths, structure = call.state_structure
@@ -131,7 +136,7 @@ def _as_function(call: Call, seen: Seen, hidden: Tensor, *rest: Tensor) -> list[
     named, schemes = weights.unflatten(block, given)
     with FusedCalls(schemes):
         result = torch.func.functional_call(block, named, values[:positional], kwargs)
-    after, results = entries(found, [keys.place for keys in call.keys]), list[Any]()
+    after, results = entries(found, call.keyed), list[Any]()
     flatten((result, [after[path] for path in call.writes]), results)
     return [x.contiguous() for x, kind in zip(results, call.results, strict=True) if kind is Tensor]
 
@@ -150,8 +155,8 @@ def _holder_of(like: Any, number: int, places: list[Place], found: list[Any]) ->
     return cache
 
 
-def _append_to(layer: Any, keys: Keys, count: int, *tensors: Tensor) -> None:
-    """Make the layer's `update` write to these buffers."""
+def _append_to(layer: Any, count: int, *tensors: Tensor) -> int:
+    """Make the layer's `update` write to these buffers. Returns how many keys it will give."""
     *buffers, marker = tensors
     end, visible = marker.shape[:2]
 
@@ -162,9 +167,26 @@ def _append_to(layer: Any, keys: Keys, count: int, *tensors: Tensor) -> None:
             setattr(layer, name, widened(buffer.narrow(2, end - visible, visible), new.dtype))
         return layer.keys, layer.values
 
-    del layer.keys, layer.values  # until then, a block that reads them must fail
     layer.update = update
-    layer.get_seq_length = lambda: visible if hasattr(layer, "keys") else visible - count
+    return visible
+
+
+def _count_in(layer: Any, total: int, count: int, visible: int | None) -> None:
+    """Make the layer say that it has seen `total` tokens, once it has any `count` new ones."""
+
+    def awaits_keys() -> bool:
+        return visible is not None and not hasattr(layer, "keys")
+
+    def length() -> int:
+        return total - count if awaits_keys() else total
+
+    def mask_sizes(query_length: int) -> tuple[Any, Any]:
+        if visible is not None and awaits_keys():
+            return visible - count + query_length, total - visible
+        held = torch.sym_min(total, window - 1) if (window := window_of(layer)) else total
+        return held + query_length, total - held
+
+    layer.get_seq_length, layer.get_mask_sizes = length, mask_sizes
 
 
 class FusedCalls(TorchFunctionMode):
@@ -178,14 +200,14 @@ class FusedCalls(TorchFunctionMode):
         kwargs = kwargs or {}
         if (call := weights.blocked_call(func, args, kwargs)) and id(call[1]) in self._schemes:
             return weights.linear(*call, self._schemes[id(call[1])])
-        if func is F.conv1d and (result := _depthwise(*args, **kwargs)) is not None:
+        if func is F.conv1d and (result := _grouped_convolution(*args, **kwargs)) is not None:
             return result
         if func is F.scaled_dot_product_attention and (ours := in_place_of_sdpa(args, kwargs)):
             return decode_attention(*ours)
         return func(*args, **kwargs)
 
 
-def _depthwise(
+def _grouped_convolution(
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
@@ -194,15 +216,21 @@ def _depthwise(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Tensor | None:
-    """A short convolution of each channel, as products that Inductor can fuse with others."""
+    """A short convolution as products, which Inductor can fuse, at any batch size."""
     stride, padding, dilation = (
         n[0] if type(n) in (tuple, list) else n for n in (stride, padding, dilation)
     )
-    channels, _, taps = weight.shape
-    if (stride, dilation, groups, weight.shape[1]) != (1, 1, channels, 1) or type(
-        padding
-    ) is not int:
+    if (stride, dilation) != (1, 1) or groups == 1 or type(padding) is not int:
         return None
     x, w = F.pad(input.float(), (padding, padding)), weight.float()
-    total = sum(x.narrow(-1, tap, x.shape[-1] - taps + 1) * w[:, :, tap] for tap in range(taps))
-    return (total if bias is None else total + bias[:, None]).to(input.dtype)  # type: ignore[union-attr]
+    channels, width, taps = weight.shape
+
+    def term(tap: int) -> Tensor:
+        some = x.narrow(-1, tap, x.shape[-1] - taps + 1)
+        if (channels, width) == (groups, 1):
+            return some * w[:, :, tap]
+        matrices = w[:, :, tap].unflatten(0, (groups, -1))
+        return (matrices[..., None] * some.unflatten(-2, (groups, 1, -1))).sum(-2).flatten(-3, -2)
+
+    total = reduce(torch.add, map(term, range(taps)))
+    return (total if bias is None else total + bias[:, None]).to(input.dtype)

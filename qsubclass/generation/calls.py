@@ -2,8 +2,9 @@
 
 A block's state is whatever it reads and writes in the *holders* among its arguments: the layers of
 a cache, and dicts. A package takes the hidden states; two buffers and a marker for each layer that
-the block appends keys to; the other arguments; the rest of the state; and the weights. It returns
-the block's results, and the state that the block replaced. What it changes in place is so changed.
+the block appends keys to; a marker for each length that it asks for; the other arguments; the rest
+of the state; and the weights. It returns the block's results, and the state that it replaced.
+What it changes in place is so changed.
 """
 
 from collections import UserDict
@@ -64,8 +65,14 @@ class Keys(NamedTuple):
     dtype: torch.dtype
     stored_dtype: torch.dtype
     visible: Axis
-    counts: bool
-    """Whether the block asks how many tokens came before"""
+
+
+class Length(NamedTuple):
+    """A layer that the block asks how many tokens it has seen."""
+
+    place: int
+    axis: Any
+    """Of their number once the block has run"""
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +85,7 @@ class Call:
     leaves: tuple[Any, ...]
     """Of the arguments. The first is the hidden states."""
     keys: tuple[Keys, ...]
+    lengths: tuple[Length, ...]
     state_structure: Any
     state: tuple[Any, ...]
     writes: tuple[tuple[Any, ...], ...]
@@ -85,6 +93,11 @@ class Call:
     result_structure: Any
     results: tuple[Any, ...]
     """Of (its result, those entries): Tensor for an output, (i,) for leaf i, or a constant"""
+
+    @property
+    def keyed(self) -> list[int]:
+        """The places whose keys and values are no part of `state`"""
+        return [one.place for one in (*self.keys, *self.lengths)]
 
     def sizes_in(self, hidden: Tensor) -> tuple[int, int]:
         """How many sequences these hidden states are, and how many tokens of each."""

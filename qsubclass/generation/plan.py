@@ -19,7 +19,7 @@ from qsubclass.diagnostics import first_line, listed, progress, warn_once
 from qsubclass.generation import packages, probe, upstream
 from qsubclass.generation.calls import BATCH, Call
 from qsubclass.generation.fingerprint import state_of
-from qsubclass.generation.probe import LARGE, LONG_STEP, PROMPT, SMALL, STEP, UNPADDED, Seen
+from qsubclass.generation.probe import LARGE, LONG, LONG_STEP, PROMPT, SMALL, STEP, UNPADDED, Seen
 from qsubclass.generation.running import Compiled, Planned, Shared
 
 _planning = threading.RLock()  # torch's compiler takes one graph at a time
@@ -94,8 +94,11 @@ def make_plan(model: Any, paths: list[str], encoded: Any, cache_dtype: torch.dty
     plan.left = {path: why for path, why in plan.left.items() if path not in plan.blocks}
     for planned in plan.blocks.values():
         planned.causal = model.can_generate()
-    if plan.blocks:
-        _check(model, encoded, plan, {SMALL: calls[0], UNPADDED: calls[2]})
+    if plan.blocks and _check(model, encoded, plan, {SMALL: calls[0], UNPADDED: calls[2]}):
+        longer = {LARGE: calls[1], LONG: probe.observe(model, paths, encoded, LONG)}
+        for path in _check(model, encoded, plan, longer):
+            del plan.blocks[path]
+            plan.left[path] = "its code branches on sizes in a way that no trial could check"
     return plan
 
 
@@ -144,8 +147,11 @@ def _compile(kinds: dict[str, tuple[Call, dict[str, Seen]]], plan: Plan) -> None
                 plan.blocks[path] = Planned(call, package, seen.places, earlier if alike else None)
 
 
-def _check(model: Any, encoded: Any, plan: Plan, expected: dict[Any, Any]) -> None:
-    """Run the probes again on the packages. Each block goes on from what its own code gave."""
+def _check(model: Any, encoded: Any, plan: Plan, expected: dict[Any, Any]) -> list[str]:
+    """Run the probes again on the packages. Each block goes on from what its own code gave.
+
+    Returns the blocks whose packages have not yet taken any call.
+    """
     misses: Counter[str] = Counter()
 
     def compare(script: Any, path: str, forward: int, block: nn.Module, *call: Any) -> Any:
@@ -154,7 +160,7 @@ def _check(model: Any, encoded: Any, plan: Plan, expected: dict[Any, Any]) -> No
         result = Compiled(block, plan.blocks[path], Shared())(args, kwargs)
         if result is NotImplemented:
             return upstream.call_plainly(block, *args, **kwargs)
-        (seen,) = expected[script][path, forward]
+        (seen,), plan.blocks[path].is_tried = expected[script][path, forward], True
         axis = plan.blocks[path].call.leaves[0].axes.index(BATCH)
         rows = (*[slice(None)] * axis, slice(script.padded, None))  # padding's are arbitrary
         if not _is_near(probe.copies_in(result), seen.outputs, hidden, rows):
@@ -172,6 +178,7 @@ def _check(model: Any, encoded: Any, plan: Plan, expected: dict[Any, Any]) -> No
         if count > 1:  # once may be a token that rounding has sent to another expert
             del plan.blocks[path]
             plan.left[path] = "its compiled code gives other results"
+    return [path for path, planned in plan.blocks.items() if not planned.is_tried]
 
 
 def _is_near(ours: list[Tensor], theirs: list[Tensor], hidden: Tensor, rows: Any) -> bool:

@@ -19,6 +19,7 @@ from qsubclass.generation.calls import (
     Axis,
     Call,
     Keys,
+    Length,
     Place,
     Slot,
     entries,
@@ -45,7 +46,10 @@ class Script(NamedTuple):
 # From the first to the second, each size changes by a ratio of its own.
 SMALL, LARGE = Script(2, (5, 1, 2), 7, True), Script(3, (10, 1, 4), 13, True)
 UNPADDED = Script(1, (6, 1, 1), 7, False)
+LONG = Script(2, (100, 1, 2), 121, True)
+"""For a package whose condition none of the others meets"""
 PROMPT, STEP, LONG_STEP = range(3)
+_COUNTS = ("get_seq_length", "get_mask_sizes")
 
 Handler = Callable[[str, int, nn.Module, tuple, dict], Any]
 """Runs a block, given its path, the number of the forward, the block and its arguments."""
@@ -129,7 +133,8 @@ class Seen:
     before: list[Any] = field(default_factory=list)
     """A copy of each place, as it was when the block first took it"""
     appended: dict[int, tuple[Any, ...]] = field(default_factory=dict)
-    counted: set[int] = field(default_factory=set)
+    lengths: dict[int, int] = field(default_factory=dict)
+    """Of the layers that it asked for theirs, after the call"""
     versions: dict[int, int | None] = field(default_factory=dict)
     fault: str | None = None
     result: Any = None
@@ -159,12 +164,13 @@ class Seen:
             for *_, part, layers in parts:
                 part.layers = layers
             for one in filter(is_layer, self.found):
-                for name in ("update", "get_seq_length"):
+                for name in ("update", *_COUNTS):
                     vars(one).pop(name, None)
         if own != state_of([self.block], quick=True):
             self.fault = "it keeps its state on itself"
         self.state = entries(self.before, list(self.appended))
         self.after = entries(self.found, list(self.appended))
+        self.lengths = {number: self.found[number].get_seq_length() for number in self.lengths}
         tensors: list[Any] = []
         flatten([self.leaves, list(self.state.values())], tensors)
         self.written = {
@@ -192,7 +198,8 @@ class Seen:
             tensors = self._note(list(entries([one], ()).values()))
             if upstream.appends_plainly(one):
                 one.update = partial(self._update, number, one)
-                one.get_seq_length = partial(self._count, number, one)
+                for name in _COUNTS:
+                    setattr(one, name, partial(self._count, number, getattr(type(one), name), one))
             self.recorder.expect(*tensors)
 
     def _update(self, number: int, layer: Any, keys: Tensor, values: Tensor, *a: Any, **k: Any):  # type: ignore[no-untyped-def]
@@ -207,11 +214,11 @@ class Seen:
             self.recorder.expect(*stored)
         return stored
 
-    def _count(self, number: int, layer: Any) -> int:
+    def _count(self, number: int, method: Any, *args: Any, **kwargs: Any) -> Any:
         if not self.recorder.paused:
-            self.counted.add(number)
+            self.lengths[number] = 0
         with self.recorder.pause():
-            return type(layer).get_seq_length(layer)
+            return method(*args, **kwargs)
 
 
 def copy_of(place: Any) -> Any:
@@ -276,12 +283,15 @@ def call_of(a: Seen, b: Seen, unpadded: Seen, cache_dtype: torch.dtype | None) -
     if BATCH not in leaves[0].axes or (a.size[1] > 1) != (TOKENS in leaves[0].axes):
         raise NotImplementedError("its hidden states are not by sequence and token")
     keys = [
-        Keys(
-            *(number, heads, dtype, cache_dtype or dtype),
-            *(_axis(visible, b.appended[number][2]), number in a.counted),
-        )
+        Keys(number, heads, dtype, cache_dtype or dtype, _axis(visible, b.appended[number][2]))
         for number, (heads, dtype, visible) in a.appended.items()
     ]
+    lengths = _lengths(a, b)
+    measured = {length.place for length in lengths} - a.appended.keys()
+    for seen in (a, b):
+        unseen = seen.state.keys() - entries(seen.before, [*seen.appended, *measured]).keys()
+        for path in unseen:
+            del seen.state[path], seen.after[path]
     states: tuple[list[Any], list[Any]] = [], []
     structures = [
         (tuple(seen.state), flatten(list(seen.state.values()), state))
@@ -302,9 +312,23 @@ def call_of(a: Seen, b: Seen, unpadded: Seen, cache_dtype: torch.dtype | None) -
         for x, y in zip(*results, strict=True)
     ]
     return Call(
-        *(a.names, a.structure, tuple(leaves), tuple(keys), structures[0], tuple(state)),
-        *(tuple(writes), structure, tuple(outputs)),
+        *(a.names, a.structure, tuple(leaves), tuple(keys), lengths, structures[0]),
+        *(tuple(state), tuple(writes), structure, tuple(outputs)),
     )
+
+
+def _lengths(a: Seen, b: Seen) -> tuple[Length, ...]:
+    """Not of another block's layer whose keys it also reads: those have their length."""
+    lengths = []
+    for number, m in a.lengths.items():
+        stored = (a.state.get((number, name)) for name in ("keys", "values"))
+        if number in a.appended or a.recorder.read.isdisjoint(
+            map(id, filter(torch.is_tensor, stored))
+        ):
+            n, slides = b.lengths[number], upstream.window_of(a.found[number])
+            # Past a window, it is no longer the number of the keys, as it is in the probes.
+            lengths.append(Length(number, (m + 5, n + 10, number) if slides else _axis(m, n)))
+    return tuple(lengths)
 
 
 def _is_kept(seen: Seen, path: Any) -> bool:

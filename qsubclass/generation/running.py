@@ -40,6 +40,8 @@ class Planned:
     """Whether a prompt that comes without a mask is as `causal` says"""
     causal: bool = True
     """False in an encoder, where each token sees all the others"""
+    is_tried: bool = False
+    """Whether its package has been compared with the block"""
 
 
 class Shared:
@@ -59,10 +61,11 @@ class Compiled:
 
     def __init__(self, block: nn.Module, planned: Planned, shared: Shared) -> None:
         self._planned, self._shared, self._weights = planned, shared, weights.flatten(block)
-        self._appended = [keys.place for keys in planned.call.keys]
         call = planned.call
+        self._keyed = call.keyed
         self._is_plain = (call.results, call.result_structure) == _ONE_TENSOR
         only_keys = len(call.keys) == len(planned.places) == 1 and not call.state
+        only_keys = only_keys and not call.lengths
         writes = any(getattr(leaf, "is_written", False) for leaf in call.leaves)
         self._is_simple = self._is_plain and only_keys and not (writes or planned.package.condition)
         self.next: Compiled | None = None
@@ -103,6 +106,8 @@ class Compiled:
         sizes: dict[Any, int] = {BATCH: batch, TOKENS: count}
         if (layers := self._layers(found, sizes)) is None:
             return NotImplemented
+        if (lengths := self._lengths(found, sizes)) is None:
+            return NotImplemented
         if (state := self._state(found, sizes)) is None:
             return NotImplemented
         is_prompt = {visible for _, _, visible in layers} == {count} and not call.state
@@ -121,7 +126,7 @@ class Compiled:
             if (marker := checked.get(span := (layer.end, visible, 0))) is None:
                 marker = checked[span] = torch.empty(span, dtype=torch.bool, device="cpu")
             inputs.append(marker)
-        outputs = planned.package.run([*inputs, *arguments[0], *state, *self._weights])
+        outputs = planned.package.run([*inputs, *lengths, *arguments[0], *state, *self._weights])
         # An inference tensor does not tell whether the model has changed it in place.
         if self.next and before and self._shared.runs_ahead and not outputs[0].is_inference():
             self._run_ahead(outputs[0], key, read.holders, before, [marker, *arguments[0]])
@@ -180,13 +185,25 @@ class Compiled:
             visible, axis = layer.visible(count), keys.visible
             if (
                 visible != (axis if type(axis) is int else sizes.setdefault(axis, visible))
-                or (keys.counts and layer.get_seq_length() + count != visible)
                 or layer.stored_dtype != keys.stored_dtype
                 or not layer.can_hold(form)
             ):
                 return None
             layers.append((layer, form, visible))
         return layers
+
+    def _lengths(self, found: list[Any], sizes: dict[Any, int]) -> list[Tensor] | None:
+        """An empty marker for each length that the block asks for, if all fit."""
+        call, markers = self._planned.call, []
+        for place, axis in call.lengths:
+            layer, appends = found[place], any(keys.place == place for keys in call.keys)
+            if not (isinstance(layer, Growing) or upstream.appends_plainly(layer)):
+                return None
+            length = layer.get_seq_length() + appends * sizes[TOKENS]
+            if length != (axis if type(axis) is int else sizes.setdefault(axis, length)):
+                return None
+            markers.append(torch.empty(length, 0, dtype=torch.bool, device="cpu"))
+        return markers
 
     def _find(self, holders: list[Any]) -> list[Any] | None:
         try:
@@ -195,7 +212,7 @@ class Compiled:
             return None
 
     def _state(self, found: list[Any], sizes: dict[Any, int]) -> list[Tensor] | None:
-        call, state = self._planned.call, entries(found, self._appended)
+        call, state = self._planned.call, entries(found, self._keyed)
         if not state and not call.state_structure[0]:
             return []
         for path, value in state.items():

@@ -15,6 +15,7 @@ from torch import nn
 
 from qsubclass import FallbackWarning, compile_, int4_weight_only, quantize_
 from qsubclass.generation import ahead, cache, draft, packages, running
+from qsubclass.generation.calls import is_cache
 
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 OPTIONS = {"max_new_tokens": 8, "min_new_tokens": 8, "return_dict_in_generate": True}
@@ -141,6 +142,45 @@ def test_a_branch_on_the_length_is_followed(runs):
     runs.clear()
     both(model, inputs)
     assert 0 < len(runs) < 16
+
+
+def with_attention(model, forward):
+    usual = type(model.model.layers[0].self_attn)
+    changed = type("Attention", (usual,), {"forward": forward})
+    for block in model.model.layers:
+        block.self_attn.__class__ = changed
+    return usual
+
+
+def test_a_package_for_long_contexts_alone_is_checked_before_it_is_used(runs):
+    def forward(self, *args, attention_mask, **kwargs):
+        y, weights = usual.forward(self, *args, attention_mask=attention_mask, **kwargs)
+        is_long = attention_mask is not None and attention_mask.shape[-1] > 40
+        return -y if is_long and torch.compiler.is_compiling() else y, weights
+
+    usual = with_attention(model := llama(max_position_embeddings=256), forward)
+    with pytest.warns(FallbackWarning, match="gives other results"):
+        both(model, padded(sentences(45, 50), "left"))
+
+
+@pytest.mark.filterwarnings("error::qsubclass.FallbackWarning")
+@pytest.mark.parametrize("window", [None, 14])
+@pytest.mark.parametrize("whose", ["own", "first"])
+def test_a_block_may_ask_a_layer_for_its_length(runs, whose, window):
+    def forward(self, *args, **kwargs):
+        cache, index = next(filter(is_cache, kwargs.values())), self.layer_idx * (whose == "own")
+        length, offset = cache.get_mask_sizes(1, index)
+        y, weights = usual.forward(self, *args, **kwargs)
+        return y * torch.full((), length + 3 * offset + cache.get_seq_length(index)).cos(), weights
+
+    model = hf.MistralForCausalLM(hf.MistralConfig(**families.DECODER, sliding_window=window))
+    quantize_(model.eval(), int4_weight_only(32))
+    compile_(model)
+    usual = with_attention(model, forward)
+    both(model, inputs := padded(sentences(10)))
+    runs.clear()
+    both(model, inputs)
+    assert len(runs) >= 7 * len(model.model.layers)
 
 
 @pytest.mark.filterwarnings("error::qsubclass.FallbackWarning")
@@ -325,3 +365,11 @@ def test_a_growing_layer_follows_transformers_own():
             if count == 1:
                 ours.reorder_cache(order := torch.tensor([1, 1])), theirs.reorder_cache(order)
             assert ours.get_mask_sizes(1) == theirs.get_mask_sizes(1)
+
+
+def test_a_grouped_convolution_is_traced_as_products():
+    for groups, channels in ((2, 6), (4, 4), (4, 8)):
+        call = torch.randn(3, 4, 7), torch.randn(channels, 4 // groups, 3), torch.randn(channels)
+        with ahead.FusedCalls({}):
+            ours = torch.nn.functional.conv1d(*call, 1, 2, 1, groups)
+        torch.testing.assert_close(ours, torch.nn.functional.conv1d(*call, 1, 2, 1, groups))
