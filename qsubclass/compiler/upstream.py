@@ -4,7 +4,9 @@
 """
 
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -107,8 +109,29 @@ def compile_ahead(graph: fx.GraphModule, fakes: list[Any], settings: dict, file:
     from torch._inductor.compile_fx import compile_fx_aot
     from torch._inductor.package import package_aoti
 
-    files = compile_fx_aot(graph, fakes, config_patches=settings | {"aot_inductor.package": True})
+    settings = settings | {"aot_inductor.package": True}
+    with _wrapper_built_beside_kernels():
+        files = compile_fx_aot(graph, fakes, config_patches=settings)
     package_aoti(str(file), files)  # type: ignore[arg-type]
+
+
+@contextmanager
+def _wrapper_built_beside_kernels() -> Iterator[None]:
+    """Inductor compiles a package's two files in turn. Only the link needs the first."""
+    from torch._inductor.cpp_builder import CppBuilder
+
+    usual, is_ours, waiting = CppBuilder.build, _OnThisThread(), list[Future[None]]()
+
+    def build(builder: CppBuilder) -> None:
+        target = builder.get_target_file_path()
+        if is_ours and target.endswith(".wrapper.o"):
+            return waiting.append(pool.submit(usual, builder))
+        while is_ours and waiting and not target.endswith(".o"):
+            waiting.pop().result()
+        return usual(builder)
+
+    with ThreadPoolExecutor(1) as pool, patch.object(CppBuilder, "build", build):
+        yield
 
 
 def direct_call(op: Any) -> list[str]:

@@ -45,6 +45,7 @@ _SETTINGS = {
     "aot_inductor.precompile_headers": False,
     "aot_inductor.enable_line_tables": False,
     "cpp.vec_isa_ok": True,
+    "aot_inductor.compile_wrapper_opt_level": "Og",  # the wrapper only makes calls
     "size_asserts": False,
     "alignment_asserts": False,
     "aot_inductor.custom_ops_to_c_shims": {
