@@ -38,8 +38,6 @@ from qsubclass.kernels.attention import decode_attention, in_place_of_sdpa
 from qsubclass.kernels.cpu.merged import merged_blocked_linear, merged_wide_linear
 
 _SETTINGS = {
-    # The kernels between the products are too short to share among threads.
-    "cpp.threads": 1,
     # One package is built, for the host: a header is not reused, and probes of the compiler's
     # instruction sets would take as long as the build.
     "aot_inductor.precompile_headers": False,
@@ -65,7 +63,13 @@ def build(call: Call, seen: Seen, file: Path) -> None:
         warnings.simplefilter("ignore", FutureWarning)  # torch's, about its own calls
         graph, fakes, condition = trace(call, seen)
         notes = {"aot_inductor.metadata": {CONDITION: condition}}
-        upstream.compile_ahead(graph, fakes, _SETTINGS | notes, file)
+        upstream.compile_ahead(graph, fakes, _SETTINGS | notes | _threads(call), file)
+
+
+def _threads(call: Call) -> dict[str, Any]:
+    """A decoder's kernels between the products are too short to share among threads."""
+    is_encoder = not (call.keys or call.state)
+    return {"cpp.dynamic_threads": True, "cpp.threads": 2} if is_encoder else {"cpp.threads": 1}
 
 
 def interpreted(call: Call, seen: Seen) -> Package:

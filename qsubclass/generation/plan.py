@@ -21,6 +21,8 @@ from qsubclass.generation.calls import BATCH, Call
 from qsubclass.generation.fingerprint import state_of
 from qsubclass.generation.probe import LARGE, LONG, LONG_STEP, PROMPT, SMALL, STEP, UNPADDED, Seen
 from qsubclass.generation.running import Compiled, Planned, Shared
+from qsubclass.kernels.cpu.pages import use_huge_pages
+from qsubclass.tensor import AffineQuantizedTensor
 
 _planning = threading.RLock()  # torch's compiler takes one graph at a time
 _MAX_PLANS = 16
@@ -62,8 +64,14 @@ def plan_for(
                 plan = Plan(left=dict.fromkeys(blocks, f"a trial failed ({first_line(error)})"))
             if len(known) >= _MAX_PLANS:
                 del known[next(iter(known))]
+            use_huge_pages(part for weight in model.parameters() for part in _packed(weight))
             known[state] = plan
     return plan
+
+
+def _packed(weight: Tensor) -> list[Tensor]:
+    parts = weight.parts if isinstance(weight, AffineQuantizedTensor) else ()
+    return [part for part in parts if part is not None and part.is_cpu]
 
 
 def make_plan(model: Any, paths: list[str], encoded: Any, cache_dtype: torch.dtype | None) -> Plan:

@@ -2,28 +2,33 @@
 
 import ctypes
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 _Step = ctypes.CFUNCTYPE(None)
+_waiting = threading.local()
 
 
 def with_team(step: Callable[[], T]) -> T:
     """The CPU kernels must be loaded. Meanwhile they alone use the threads: torch's ops get one."""
     results: list[T] = []
     errors: list[BaseException] = []
-
-    def guarded() -> None:
-        try:
-            results.append(step())
-        except BaseException as error:  # Ctrl-C too: nothing can unwind through a parallel region
-            errors.append(error)
-
-    _lead_team()(_Step(guarded))
+    _waiting.call = step, results, errors
+    _lead_team()(_run_waiting)
     if not results:
         raise errors.pop() if errors else KeyboardInterrupt
     return results[0]
+
+
+@_Step  # once: making a callback maps executable memory
+def _run_waiting() -> None:
+    step, results, errors = vars(_waiting).pop("call")
+    try:
+        results.append(step())
+    except BaseException as error:  # Ctrl-C too: nothing can unwind through a parallel region
+        errors.append(error)
 
 
 @functools.cache

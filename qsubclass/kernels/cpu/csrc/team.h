@@ -88,11 +88,12 @@ class Team {
     }
   }
 
-  // A member begins where its own tasks will. A prefetch never faults, so a stale span is harmless.
+  // A member fetches what its own tasks will read.
+  // A prefetch never faults, so a stale span is harmless.
   bool fetch(int product, int64_t member, int64_t done) const {
     int64_t total = 0;
     for (const auto& span : products_[product]) total += span.bytes.load(kRelaxed);
-    if (done >= std::min(total / (size_ - 1), kMostBytes)) return false;
+    if (done >= std::min(total / size_, kMostBytes)) return false;
     int64_t offset = (total / size_ * member + done) % total;
     for (const auto& span : products_[product]) {
       const int64_t bytes = span.bytes.load(kRelaxed);

@@ -12,16 +12,16 @@ constexpr int kTileColumns = kTileVectors * kLanes;
 template <class C>
 constexpr int kIntegerStepBytes = Dot<C::kWidth>::kSplit ? 2 * kStep : kStep;
 
-// dots[m, n] += sum of q[n, k] * xq[m, k] over quads [First, End) of a step, which is `offset`
-// words into the columns.
-template <class C, int First, int End, int Rows, int Vectors>
-QS_INLINE void add_quads(const Columns (&columns)[Vectors], const ByteTable& table, int64_t offset,
+// dots[m, n] += sum of q[n, k] * xq[m, k] over quads [First, End) of the step at `lines`.
+// Each block of a tile's columns has its own lines.
+template <class C, int First, int End, int Rows, int Vectors, int Blocks>
+QS_INLINE void add_quads(const uint32_t* const (&lines)[Blocks], const ByteTable& table,
                          const char* x, Prefetcher& ahead, Words (&dots)[Rows][Vectors]) {
   using D = Dot<C::kWidth>;
   constexpr int kBits = C::kBits, kAdds = std::min(D::kAdds, End - First);
   const auto read = [&](int v, int q) __attribute__((always_inline)) {
     if (q * kBits % kQuads < kBits && v * kLanes % kBlock == 0) ahead.advance();  // once a line
-    return D::codes(quad_bytes<C>(table, columns[v].codes + offset, q));
+    return D::codes(quad_bytes<C>(table, lines[v * kLanes / kBlock] + v * kLanes % kBlock, q));
   };
   const auto input = [&](int m, int q) __attribute__((always_inline)) {
     return D::template broadcast<Vectors>(x + m * kIntegerStepBytes<C> + 4 * q);
@@ -74,73 +74,105 @@ QS_INLINE void add_quads(const Columns (&columns)[Vectors], const ByteTable& tab
   }
 }
 
-// sums[m, n] += sum over groups of sx[m] * sum over k of weight[n, k] * xq[m, k]
-template <class C, int Rows, int Vectors>
-void integer_tile(const Panel& shared_panel, const Geometry& shared_shape, int first_column,
-                  const char* x, const GroupSummary* summaries, Prefetcher& shared_ahead,
-                  float* sums) {
-  Prefetcher ahead = shared_ahead;
-  const Panel panel = shared_panel;  // copies, which the stores to `sums` cannot alias
-  const Geometry shape = shared_shape;
-  // Several blocks at a time look a whole panel ahead, a single one just down its stream.
-  const int64_t scales_ahead = Vectors * kLanes > kBlock ? 2 * kPanel * shape.groups : 1024;
-  Columns columns[Vectors];
-  QS_UNROLLED (int v = 0; v < Vectors; ++v)
-    columns[v] = Columns(panel, shape, C::kBits, first_column + v * kLanes);
+// What a panel's groups have beside their codes. `any` is scales of any dtype, and perhaps zeros.
+enum class Grids { bfloat16_scales, floats_with_offsets, any };
 
-  for (int64_t group = 0, step = 0; group < shape.groups; ++group, summaries += Rows) {
+// sums[m, n] += sum over groups of sx[m] * sum over k of weight[n, k] * xq[m, k]
+template <class C, int Rows, int Vectors, Grids Form>
+QS_INLINE void add_groups(const Panel panel, const Geometry shape, int first_column, const char* x,
+                          const GroupSummary* summaries, Prefetcher& shared_ahead, float* sums) {
+  constexpr int kBlocks = ceil_div(Vectors * kLanes, kBlock);
+  constexpr bool kSmall = Rows * Vectors <= 4;  // so that its sums can stay in registers
+  const Dtype dtype = Form == Grids::any               ? panel.scale_dtype
+                      : Form == Grids::bfloat16_scales ? Dtype::bfloat16
+                                                       : Dtype::float32;
+  constexpr bool kOffsets = Form == Grids::floats_with_offsets;
+  // Several blocks at a time look a whole panel ahead, a single one just down its stream.
+  const int64_t scales_ahead = kBlocks > 1 ? 2 * kPanel * shape.groups : 1024;
+  const int64_t steps_per_group = shape.stride / kStep;
+  Prefetcher ahead = shared_ahead;
+  const uint32_t* lines[kBlocks];
+  int64_t grids[kBlocks];
+  QS_UNROLLED (int b = 0; b < kBlocks; ++b) {
+    const Columns columns(panel, shape, C::kBits, first_column + b * kBlock);
+    lines[b] = columns.codes, grids[b] = columns.grid;
+  }
+  const auto grid = [&](int v) { return grids[v * kLanes / kBlock] + v * kLanes % kBlock; };
+  const auto next_step = [&]() __attribute__((always_inline)) {
+    x += Rows * kIntegerStepBytes<C>;
+    QS_UNROLLED (int b = 0; b < kBlocks; ++b) lines[b] += C::kBits * kBlock;
+  };
+  Floats totals[Rows][Vectors];
+  const auto sum_at = [sums](int m, int v) { return sums + m * kPanel + v * kLanes; };
+  if constexpr (kSmall)
+    QS_UNROLLED (int m = 0; m < Rows; ++m)
+      QS_UNROLLED (int v = 0; v < Vectors; ++v) totals[m][v] = load<Floats>(sum_at(m, v));
+
+  for (int64_t group = 0, left = shape.steps; group < shape.groups; ++group, summaries += Rows) {
     Words dots[Rows][Vectors];
     QS_UNROLLED (int m = 0; m < Rows; ++m)
       QS_UNROLLED (int v = 0; v < Vectors; ++v) dots[m][v] = splat(summaries[m].start);
     if constexpr (C::kHalves) {
-      const int64_t offset = group / 2 * C::kBits * kBlock;
       if (group % 2 == 0) {
-        add_quads<C, 0, kQuads / 2>(columns, panel.table, offset, x, ahead, dots);
+        add_quads<C, 0, kQuads / 2>(lines, panel.table, x, ahead, dots);
       } else {
-        add_quads<C, kQuads / 2, kQuads>(columns, panel.table, offset, x, ahead, dots);
-        x += Rows * kIntegerStepBytes<C>;
+        add_quads<C, kQuads / 2, kQuads>(lines, panel.table, x, ahead, dots);
+        next_step();
       }
     } else {
-      const int64_t end = uint64_t(shape.end(group)) / kStep;
+      const int64_t end = std::max<int64_t>(0, left - steps_per_group);
       do {
-        add_quads<C, 0, kQuads>(columns, panel.table, step * C::kBits * kBlock, x, ahead, dots);
-        x += Rows * kIntegerStepBytes<C>;
-      } while (++step < end);
+        add_quads<C, 0, kQuads>(lines, panel.table, x, ahead, dots);
+        next_step();
+      } while (--left > end);
     }
 
-    Floats products[Rows][Vectors], scales[Vectors];
-    QS_UNROLLED (int m = 0; m < Rows; ++m)
-      QS_UNROLLED (int v = 0; v < Vectors; ++v) products[m][v] = to_floats(dots[m][v]);
-    const auto finish = [&](auto term) __attribute__((always_inline)) {
+    Floats scales[Vectors], others[Vectors];
+    QS_UNROLLED (int v = 0; v < Vectors; ++v) {
+      const char* from = panel.scales + grid(v) * size_of(dtype);
+      if (!kOffsets && v * kLanes % kBlock == 0) prefetch(from, scales_ahead);
+      scales[v] = load_floats(from, dtype);
+    }
+    const auto add = [&](auto term) __attribute__((always_inline)) {
       QS_UNROLLED (int m = 0; m < Rows; ++m) {
-        const float scale = summaries[m].scale;
+        const float scale = summaries[m].scale, sum = summaries[m].sum;
         QS_UNROLLED (int v = 0; v < Vectors; ++v) {
-          float* sum = sums + m * kPanel + v * kLanes;
-          store(sum, load<Floats>(sum) + term(m, v) * scale);
+          const Floats value = term(v, to_floats(dots[m][v]), sum);
+          if constexpr (kSmall) totals[m][v] += value * scale;
+          else store(sum_at(m, v), load<Floats>(sum_at(m, v)) + value * scale);
         }
       }
     };
-    if (panel.offsets) {
-      Floats offsets[Vectors];
-      QS_UNROLLED (int v = 0; v < Vectors; ++v) {
-        scales[v] = load<Floats>(panel.scales + (columns[v].grid + group * kBlock) * 4);
-        offsets[v] = columns[v].offsets(panel, group);
-      }
-      finish([&](int m, int v) { return products[m][v] * scales[v] - offsets[v] * summaries[m].sum; });
-      continue;
+    if constexpr (kOffsets) {
+      QS_UNROLLED (int v = 0; v < Vectors; ++v) others[v] = load<Floats>(panel.offsets + grid(v));
+      add([&](int v, Floats dot, float sum) { return dot * scales[v] - others[v] * sum; });
+    } else if (Form == Grids::any && !C::kTable && !C::kHalves && panel.zeros) {
+      QS_UNROLLED (int v = 0; v < Vectors; ++v)
+        others[v] = to_floats(load_uint8(panel.zeros + grid(v)) - panel.center);
+      add([&](int v, Floats dot, float sum) { return (dot - others[v] * sum) * scales[v]; });
+    } else {
+      add([&](int v, Floats dot, float) { return dot * scales[v]; });
     }
-    if (!C::kTable && !C::kHalves && panel.zeros)
-      QS_UNROLLED (int v = 0; v < Vectors; ++v) {
-        const Floats shifts = to_floats(columns[v].zeros(panel, group) - panel.center);
-        QS_UNROLLED (int m = 0; m < Rows; ++m) products[m][v] -= shifts * summaries[m].sum;
-      }
-    QS_UNROLLED (int v = 0; v < Vectors; ++v) {
-      prefetch(columns[v].scale_address(panel, group), scales_ahead);
-      scales[v] = columns[v].scales(panel, group);
-    }
-    finish([&](int m, int v) { return products[m][v] * scales[v]; });
+    QS_UNROLLED (int b = 0; b < kBlocks; ++b) grids[b] += kBlock;
   }
+  if constexpr (kSmall)
+    QS_UNROLLED (int m = 0; m < Rows; ++m)
+      QS_UNROLLED (int v = 0; v < Vectors; ++v) store(sum_at(m, v), totals[m][v]);
   shared_ahead = ahead;
+}
+
+template <class C, int Rows, int Vectors>
+void integer_tile(const Panel& panel, const Geometry& shape, int first_column, const char* x,
+                  const GroupSummary* summaries, Prefetcher& ahead, float* sums) {
+  const auto run = [&](auto form) __attribute__((always_inline)) {
+    add_groups<C, Rows, Vectors, form()>(panel, shape, first_column, x, summaries, ahead, sums);
+  };
+  constexpr bool kPlain = !C::kTable && !C::kHalves && C::kWidth == C::kBits;
+  if (panel.offsets) return run(std::integral_constant<Grids, Grids::floats_with_offsets>{});
+  if constexpr (kPlain && Rows * Vectors <= 4)
+    if (!panel.zeros && panel.scale_dtype == Dtype::bfloat16)
+      return run(std::integral_constant<Grids, Grids::bfloat16_scales>{});
+  run(std::integral_constant<Grids, Grids::any>{});
 }
 
 // weights[k, n] for steps [begin, end) of one tile's columns.
