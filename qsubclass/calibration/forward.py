@@ -32,6 +32,7 @@ from qsubclass.calibration.state import Sandbox
 from qsubclass.calibration.upstream import attention_body, pytree, view_base
 from qsubclass.calibration.weights import MatrixId, Product, Weight, WeightTracker, result_dtype
 from qsubclass.kernels import dense
+from qsubclass.kernels.attention import attention
 
 # Ops worth a trip to the work device, besides the products with tracked weights.
 _HEAVY = {"scaled_dot_product_attention", "linear", "conv1d", "conv2d", "conv3d"}
@@ -191,11 +192,16 @@ class Forward(TorchFunctionMode):
         inputs = list(tensors_in((args, kwargs)))
         device = self.scheduler.device
         is_heavy = device is not None and name_of(func) in _HEAVY
+        run = (
+            attention
+            if func is F.scaled_dot_product_attention and not torch.is_grad_enabled()
+            else func
+        )
         if is_heavy and all(type(tensor) in (Tensor, nn.Parameter) for tensor in inputs):
             moved = pytree.tree_map_only(Tensor, lambda t: t.to(device), (args, kwargs))
-            result = func(*moved[0], **moved[1]).to(inputs[0].device)
+            result = run(*moved[0], **moved[1]).to(inputs[0].device)
         else:
-            result = func(*args, **kwargs)
+            result = run(*args, **kwargs)
         tokens.propagate(func, args, kwargs, result, tag_swaps=not self._in_attention)
         for output in tensors_in(result):
             if tokens.origin_of(output) is not None:

@@ -14,6 +14,7 @@ from qsubclass.generation.calls import (
     TOKENS,
     Call,
     Place,
+    Slot,
     entries,
     fitted,
     flatten,
@@ -26,6 +27,7 @@ from qsubclass.generation.calls import (
 from qsubclass.generation.packages import Package, holds
 
 _LONGEST_PROMPT = 2048  # past this, attention without a mask is faster, and needs no T x T memory
+_PIECE_TOKENS = 512
 _ONE_TENSOR = (Tensor,), (tuple, None, (list,))  # as a result, and no state that is replaced
 
 
@@ -68,6 +70,7 @@ class Compiled:
         only_keys = only_keys and not call.lengths
         writes = any(getattr(leaf, "is_written", False) for leaf in call.leaves)
         self._is_simple = self._is_plain and only_keys and not (writes or planned.package.condition)
+        self._is_stateless = self._is_plain and not (planned.places or writes or planned.causal)
         self.next: Compiled | None = None
 
     def sharing(self, shared: Shared) -> "Compiled":
@@ -126,7 +129,10 @@ class Compiled:
             if (marker := checked.get(span := (layer.end, visible, 0))) is None:
                 marker = checked[span] = torch.empty(span, dtype=torch.bool, device="cpu")
             inputs.append(marker)
-        outputs = planned.package.run([*inputs, *lengths, *arguments[0], *state, *self._weights])
+        inputs += [*lengths, *arguments[0], *state]
+        if self._is_stateless and not condition:
+            return self._run_on_texts(inputs, batch, count)
+        outputs = planned.package.run([*inputs, *self._weights])
         # An inference tensor does not tell whether the model has changed it in place.
         if self.next and before and self._shared.runs_ahead and not outputs[0].is_inference():
             self._run_ahead(outputs[0], key, read.holders, before, [marker, *arguments[0]])
@@ -141,6 +147,21 @@ class Compiled:
         for path, value in zip(call.writes, written, strict=True):
             store(found, path, value)
         return result
+
+    def _run_on_texts(self, inputs: list[Tensor], batch: int, count: int) -> Tensor:
+        """An encoder's block. It takes a few texts at a time, so that they stay in the cache."""
+        run, weights = self._planned.package.run, self._weights
+        if (pieces := min(batch, batch * count // _PIECE_TOKENS)) < 2:
+            return run([*inputs, *weights])[0]
+        slots = [leaf.axes for leaf in self._planned.call.leaves if isinstance(leaf, Slot)]
+        split = [
+            x.tensor_split(pieces, axes.index(BATCH)) if BATCH in axes else [x] * pieces
+            for x, axes in zip(inputs, slots, strict=True)
+        ]
+        results = [
+            run([*map(Tensor.contiguous, xs), *weights])[0] for xs in zip(*split, strict=True)
+        ]
+        return torch.cat(results, slots[0].index(BATCH))
 
     def _run_ahead(self, hidden: Tensor, key: Any, holders: Any, before: Any, shared: list) -> None:
         """Run the alike blocks that follow, as if the model will call each on the last result.

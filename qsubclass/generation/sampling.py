@@ -16,7 +16,7 @@ from qsubclass.diagnostics import progress
 from qsubclass.generation.cache import grow
 from qsubclass.generation.calls import is_cache
 from qsubclass.kernels import cpu, dense
-from qsubclass.kernels.attention import decode_attention
+from qsubclass.kernels.attention import attention
 from qsubclass.methods.rounding import RoundingConfig
 from qsubclass.models.info import fitting_length
 from qsubclass.pipeline.memory import machine_memory
@@ -160,7 +160,7 @@ class _FastKernels(TorchFunctionMode):
         elif func is torch.addmm and not kwargs and not types and self._has_copy(*args[1:3]):
             return fused_linear(args[1], self._copy(args[2], True), args[0])
         elif func is F.scaled_dot_product_attention and self._rounded and not types:
-            func = _attention
+            func = attention
         self._sandbox.before_op(func, args)
         return func(*args, **(kwargs or {}))
 
@@ -175,13 +175,3 @@ class _FastKernels(TorchFunctionMode):
             matrix = weight.detach().T if transposed else weight.detach()
             self._copies[key] = AffineQuantizedTensor.from_float(matrix, config)
         return self._copies[key]
-
-
-def _attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any) -> Tensor:
-    """`scaled_dot_product_attention`, by our kernel where one query sees every key."""
-    special = options.get("dropout_p") or options.get("is_causal") or args
-    plain = not special and options.get("attn_mask") is None and key.shape == value.shape
-    if plain and query.is_cpu and query.dim() == 4 and query.shape[2] == 1:
-        scale = options.get("scale") or query.shape[-1] ** -0.5
-        return decode_attention(query, key, value, None, scale)
-    return F.scaled_dot_product_attention(query, key, value, *args, **options)

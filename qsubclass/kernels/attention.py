@@ -16,7 +16,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qsubclass.affine import FLOAT_DTYPES
 from qsubclass.kernels import cpu, proof
+from qsubclass.kernels.dense import fastest_cpu_dtype
 from qsubclass.kernels.ops import triton_for
 from qsubclass.kernels.schemas import define, library
 
@@ -63,6 +65,30 @@ def in_place_of_sdpa(args: tuple, kwargs: dict[str, Any]) -> tuple[Any, ...] | N
         return None
     mask = mask if mask is None else mask.expand(-1, -1, q.shape[2], args[1].shape[2])
     return *args, mask, kwargs.get("scale") or q.shape[-1] ** -0.5
+
+
+def attention(*args: Any, **kwargs: Any) -> Tensor:
+    """`scaled_dot_product_attention` without a gradient, on our CPU kernel where that fits.
+
+    PyTorch's multiplies the hidden half of a short causal text too, and crawls in 16 bits.
+    """
+    given = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+    plain = all(type(t) is Tensor and t.is_cpu and t.dim() == 4 and t.numel() for t in given)
+    if plain and len(args) == 3 and _suits_kernel(*args, kwargs.get("enable_gqa", False)):
+        options = kwargs
+        if kwargs.get("is_causal") and kwargs.get("attn_mask") is None:
+            mask = args[0].new_ones(1, 1, args[0].shape[2], args[1].shape[2], dtype=torch.bool)
+            options = kwargs | {"is_causal": False, "attn_mask": mask.tril_()}
+        if (ours := in_place_of_sdpa(args, options)) and cpu.load():
+            return decode_attention(*ours)
+    return F.scaled_dot_product_attention(*args, **kwargs)
+
+
+def _suits_kernel(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> bool:
+    alike = q.dtype == k.dtype == v.dtype and len(q) == len(k) and k.shape[:3] == v.shape[:3]
+    heads = q.shape[1] % k.shape[1] == 0 if grouped else q.shape[1] == k.shape[1]
+    widened = fastest_cpu_dtype(q.dtype) == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return alike and heads and widened and q.dtype in FLOAT_DTYPES
 
 
 def _plainly(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Tensor:

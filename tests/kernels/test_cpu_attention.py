@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from qsubclass.kernels import attention, cpu
-from qsubclass.kernels.attention import decode_attention, narrow_rows, widen_rows
+from qsubclass.kernels.attention import attention, decode_attention, narrow_rows, widen_rows
 
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
 
@@ -159,3 +159,24 @@ def test_an_int8_cache(size, group, queries):
     assert widen_rows(narrow[0], torch.float32)[:, :, 7].isnan().all()
     actual = decode_attention(q, *narrow, mask, size**-0.5)
     torch.testing.assert_close(actual, expected.float(), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"is_causal": True},
+        {"is_causal": True, "scale": 0.5},
+        {"attn_mask": torch.arange(150).expand(2, 1, 1, 150) % 3 > 0},
+        {"attn_mask": torch.arange(150) % 3 > 0},
+    ],
+)
+@pytest.mark.parametrize("key_heads", [1, 2, 4])
+def test_the_stand_in_for_pytorchs_attention_gives_its_results(dtype, options, key_heads):
+    q = torch.randn(2, 140, 4, 24, dtype=dtype).transpose(1, 2)
+    k, v = torch.randn(2, 2, key_heads, 150, 24, dtype=dtype)
+    options = options | {"enable_gqa": key_heads == 2}
+    expected = F.scaled_dot_product_attention(q.double(), k.double(), v.double(), **options)
+    atol = 0.02 if dtype == torch.bfloat16 else 1e-5
+    torch.testing.assert_close(attention(q, k, v, **options).double(), expected, atol=atol, rtol=0)
