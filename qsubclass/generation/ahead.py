@@ -24,6 +24,7 @@ from qsubclass.generation.calls import (
     Keys,
     Place,
     Slot,
+    copy_of,
     entries,
     flatten,
     is_cache,
@@ -32,7 +33,7 @@ from qsubclass.generation.calls import (
     unflatten,
 )
 from qsubclass.generation.packages import CONDITION, Package, holds
-from qsubclass.generation.probe import Seen, copy_of
+from qsubclass.generation.probe import Seen
 from qsubclass.generation.upstream import parts_of, window_of
 from qsubclass.kernels.attention import decode_attention, in_place_of_sdpa
 from qsubclass.kernels.cpu.merged import merged_blocked_linear, merged_wide_linear

@@ -7,8 +7,10 @@ of the state; and the weights. It returns the block's results, and the state tha
 What it changes in place is so changed.
 """
 
+import copy
 from collections import UserDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -97,7 +99,7 @@ class Call:
     @property
     def keyed(self) -> list[int]:
         """The places whose keys and values are no part of `state`"""
-        return [one.place for one in (*self.keys, *self.lengths)]
+        return [keys.place for keys in self.keys] + [length.place for length in self.lengths]
 
     def sizes_in(self, hidden: Tensor) -> tuple[int, int]:
         """How many sequences these hidden states are, and how many tokens of each."""
@@ -148,6 +150,41 @@ def entries(found: Sequence[Any], appended: Sequence[int]) -> dict[tuple[Any, ..
             elif key not in hidden:
                 state[number, key] = value
     return state
+
+
+def copy_of(place: Any) -> Any:
+    """A layer or a dict with the same tensors, in containers of its own."""
+    twin = copy.copy(place)
+    if is_layer(place):
+        for key, value in vars(place).items():
+            if type(value) is dict:
+                vars(twin)[key] = {k: list(v) if type(v) is list else v for k, v in value.items()}
+    return twin
+
+
+class _Layers(list):
+    """A cache's layers, which tell when one is taken."""
+
+    taken: Callable[[int, Any], None]
+
+    def __getitem__(self, index: Any) -> Any:
+        for one in range(len(self))[index] if type(index) is slice else [range(len(self))[index]]:
+            self.taken(one, super().__getitem__(one))
+        return super().__getitem__(index)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[index] for index in range(len(self)))
+
+
+@contextmanager
+def watched(cache: Any, taken: Callable[[int, Any], None]) -> Iterator[None]:
+    """Meanwhile, `taken` gets each layer that is taken from the cache, after its index."""
+    layers, cache.layers = cache.layers, _Layers(cache.layers)
+    cache.layers.taken = taken
+    try:
+        yield
+    finally:
+        cache.layers = layers
 
 
 def mapping_of(place: Any) -> Any:

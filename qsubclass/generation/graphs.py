@@ -10,6 +10,7 @@ import inspect
 import threading
 import warnings
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +21,7 @@ from qsubclass.generation import upstream
 from qsubclass.generation.blocks import needs_python, twin_of
 from qsubclass.generation.fingerprint import state_of
 from qsubclass.generation.loop import Steps, cache_in, has_plain_steps
-from qsubclass.generation.static import StaticStep
+from qsubclass.generation.static import StaticStep, batch_of, with_own_state
 from qsubclass.generation.weights import named_weights
 from qsubclass.kernels import proof
 
@@ -87,7 +88,7 @@ class _GraphSteps(Steps):
         if self._state == self._graphs.failed:
             self._eager = True
             return
-        length = cache_in(self.inputs)[1].get_seq_length()
+        length = int(cache_in(self.inputs)[1].get_seq_length())
         capacity = capacity_for(length)
         try:
             self._captured = self._reused(capacity) or self._new(capacity)
@@ -107,7 +108,7 @@ class _GraphSteps(Steps):
         kept, self._graphs.idle = self._graphs.idle, None
         if kept is None or kept.state != self._state:
             return None
-        batch = len(cache_in(self.inputs)[1].layers[0].keys)
+        batch = batch_of(cache_in(self.inputs)[1])
         if kept.step.batch != batch or not capacity <= kept.step.capacity <= _MOST_WASTE * capacity:
             return None
         kept.step.load(self.inputs)
@@ -117,24 +118,28 @@ class _GraphSteps(Steps):
         # Tensors made in inference mode could not be written by a later call outside it.
         with torch.inference_mode(False), torch.no_grad():
             step = StaticStep(self.model, self.inputs, capacity)
-            step.load(self.inputs)
 
             def run() -> Tensor:
                 with torch.inference_mode(False), torch.no_grad(), _many_compilations():
                     return step()
 
-            run()  # uncompiled: it finds each block's layer, and tunes our kernels
-            logits = run().clone()  # which compiles, and tunes Inductor's
+            def first(how: Callable[[], Tensor]) -> Tensor:
+                step.load(self.inputs)
+                return how()
+
+            first(run)  # uncompiled: it finds each block's layer, and tunes our kernels
+            logits = first(run).clone()  # which compiles, and tunes Inductor's
             self._check(logits, step.tokens)
             replay = capture(run, step.tokens.device)
-            proven = proof.passes("A CUDA graph", replay, logits)
+            proven = proof.passes("A CUDA graph", partial(first, replay), logits)
+            step.load(self.inputs)
             return _Captured(self._state, step, replay if proven else run)
 
     def _check(self, logits: Tensor, tokens: Tensor) -> None:
         """Raise unless the model's own step gives these logits. It gets a cache of its own."""
         name, cache = cache_in(self.inputs)
         spare = copy.copy(cache)
-        spare.layers = list(map(copy.copy, cache.layers))
+        spare.layers = list(map(with_own_state, cache.layers))
         expected = Steps(twin_of(self.model), self.inputs | {name: spare})(tokens).float()
         if not (logits - expected).norm() <= _TOLERANCE * expected.norm():
             raise NotImplementedError("its compiled step gives other results")

@@ -1,7 +1,7 @@
 """Finds what a model's blocks are called with, and what state they keep, by running a copy."""
 
-import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -22,11 +22,13 @@ from qsubclass.generation.calls import (
     Length,
     Place,
     Slot,
+    copy_of,
     entries,
     flatten,
     is_cache,
     is_holder,
     is_layer,
+    watched,
 )
 from qsubclass.generation.fingerprint import CallRecorder, state_of
 from qsubclass.generation.weights import named_weights
@@ -103,20 +105,6 @@ def split_call(args: tuple, kwargs: dict) -> tuple[Any, list[Any]]:
     return flatten((*args, *kwargs.values()), leaves), leaves
 
 
-class _Layers(list):
-    """A cache's layers, which tell when one is taken."""
-
-    taken: Callable[[int], None]
-
-    def __getitem__(self, index: Any) -> Any:
-        for one in range(len(self))[index] if type(index) is slice else [range(len(self))[index]]:
-            self.taken(one)
-        return super().__getitem__(index)
-
-    def __iter__(self) -> Iterator[Any]:
-        return (self[index] for index in range(len(self)))
-
-
 @dataclass
 class Seen:
     """One call of one block."""
@@ -144,7 +132,7 @@ class Seen:
     written: set[int] = field(default_factory=set)
 
     def run(self, args: tuple, kwargs: dict) -> None:
-        holders, parts = list(filter(is_holder, self.leaves)), []
+        holders, watches = list(filter(is_holder, self.leaves)), ExitStack()
         self._note(self.leaves)
         for number, holder in enumerate(holders):
             if not is_cache(holder):
@@ -152,17 +140,14 @@ class Seen:
             elif not (found := upstream.parts_of(holder)):
                 self.fault = f"it takes a {type(holder).__name__}"
             else:
-                parts += [(number, name, part, part.layers) for name, part in found.items()]
-        for number, name, part, layers in parts:
-            part.layers = _Layers(layers)
-            part.layers.taken = partial(self._take_layer, Place(number, name), layers)
+                for name, part in found.items():
+                    taken = partial(self._take_layer, Place(number, name))
+                    watches.enter_context(watched(part, taken))
         own = state_of([self.block], quick=True)
         try:
-            with self.recorder:
+            with watches, self.recorder:
                 self.result = upstream.call_plainly(self.block, *args, **kwargs)
         finally:
-            for *_, part, layers in parts:
-                part.layers = layers
             for one in filter(is_layer, self.found):
                 for name in ("update", *_COUNTS):
                     vars(one).pop(name, None)
@@ -184,8 +169,8 @@ class Seen:
         self.versions |= {id(t): t._version for t in tensors if id(t) not in self.versions}
         return tensors
 
-    def _take_layer(self, cache: Place, layers: list[Any], index: int) -> None:
-        self._take(cache._replace(index=index), layers[index])
+    def _take_layer(self, cache: Place, index: int, layer: Any) -> None:
+        self._take(cache._replace(index=index), layer)
 
     def _take(self, place: Place, one: Any) -> None:
         if place in self.places:
@@ -219,16 +204,6 @@ class Seen:
             self.lengths[number] = 0
         with self.recorder.pause():
             return method(*args, **kwargs)
-
-
-def copy_of(place: Any) -> Any:
-    """A layer or a dict with the same tensors, in containers of its own."""
-    twin = copy.copy(place)
-    if is_layer(place):
-        for key, value in vars(place).items():
-            if type(value) is dict:
-                vars(twin)[key] = {k: list(v) if type(v) is list else v for k, v in value.items()}
-    return twin
 
 
 def observe(model: Any, paths: list[str], encoded: Any, script: Script) -> dict[Any, list[Seen]]:

@@ -19,8 +19,9 @@ from torch import Tensor, nn
 
 from qsubclass.formats import native
 from qsubclass.formats.packing import Placement
+from qsubclass.integrations.arguments import Arguments
 from qsubclass.pipeline.pack import round_as_read
-from qsubclass.pipeline.plan import Filter, Task, make_plan
+from qsubclass.pipeline.plan import Task, make_plan
 from qsubclass.pipeline.run import Options, run
 from qsubclass.storage.reading import TensorFiles
 from qsubclass.tensor import modules
@@ -32,27 +33,10 @@ class _Method(str, enum.Enum):
     QSUBCLASS = native.KEY
 
 
-class QSubclassConfig(QuantizationConfigMixin):
+class QSubclassConfig(Arguments, QuantizationConfigMixin):
     """A `quantization_config` with `quantize_`'s arguments. A model takes a lone config too."""
 
-    def __init__(
-        self,
-        config: Any = None,
-        filter_fn: Filter | None = None,
-        *,
-        calibration: Any = None,
-        quant_method: str = native.KEY,
-    ) -> None:
-        self.quant_method: Any = _Method(quant_method)
-        self.config, self.filter_fn, self.calibration = config, filter_fn, calibration
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"quant_method": native.KEY}
-
-    to_diff_dict = to_dict
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "QSubclassConfig":
-        return self  # `calibration` may be a generator
+    _method, to_diff_dict = _Method, Arguments.to_dict
 
 
 class QSubclassQuantizer(DiffusersQuantizer):

@@ -24,37 +24,18 @@ from qsubclass.checkpoints.native_sink import stored_tensors
 from qsubclass.formats import native
 from qsubclass.formats.packing import Placement
 from qsubclass.generation.sampling import sampler_for
+from qsubclass.integrations.arguments import Arguments
 from qsubclass.models import info, upstream
 from qsubclass.pipeline.pack import round_as_read
-from qsubclass.pipeline.plan import Filter, Task, make_plan
+from qsubclass.pipeline.plan import Task, make_plan
 from qsubclass.pipeline.run import Options, run
 from qsubclass.storage.reading import TensorFiles
 from qsubclass.tensor import modules
 
 
 @register_quantization_config(native.KEY)
-class QSubclassConfig(QuantizationConfigMixin):
-    """A `quantization_config` with `quantize_`'s arguments. A lone config needs no wrapping.
-
-    None of them is saved: the weights' file says how each is quantized.
-    """
-
-    def __init__(
-        self,
-        config: Any = None,
-        filter_fn: Filter | None = None,
-        *,
-        calibration: Any = None,
-        quant_method: str = native.KEY,
-    ) -> None:
-        self.quant_method = quant_method
-        self.config, self.filter_fn, self.calibration = config, filter_fn, calibration
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"quant_method": self.quant_method}
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "QSubclassConfig":
-        return self  # transformers copies its configs often, and `calibration` may be a generator
+class QSubclassConfig(Arguments, QuantizationConfigMixin):
+    """A `quantization_config` with `quantize_`'s arguments. A lone config needs no wrapping."""
 
 
 @register_quantizer(native.KEY)

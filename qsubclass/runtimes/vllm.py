@@ -57,6 +57,8 @@ def _compressed_tensors(layer: Layer) -> Iterator[str]:
     if scheme.type:
         if layer.kind == "embedding":
             yield "vLLM reads only integer embeddings: leave this one float"
+        if layer.kind == "expert" and scheme.bits == 8 and scheme.activations != "fp8":
+            yield "vLLM reads FP8 experts only with activations='fp8'"
         if (
             scheme.type == "fp8_block"
             and layer.header.n % 128

@@ -119,6 +119,7 @@ def test_a_head_is_named_among_the_targets(tmp_path):
         (mixtral, {"*.experts.down_proj": INT8}, "gptq", "one scheme.*w1.*w2.*w3"),
         (llama, {"*.q_proj": ASYMMETRIC}, "gptq_v2", "wrong results"),
         (tied, {"lm_head": INT8}, CT, "tied head"),
+        (mixtral, {"*.experts.*": qsubclass.rounding("fp8")}, CT, "FP8 experts only with"),
     ],
 )
 def test_what_vllm_cannot_read(tmp_path, family, rules, format, words):

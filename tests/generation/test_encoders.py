@@ -102,6 +102,13 @@ def test_whatever_must_see_the_blocks_gets_their_own_code(served):
     assert all(one.tokens for one in quantize_(model, gptq_int4(32), calibration=[batch]).layers)
 
 
+def test_many_texts_go_through_a_block_in_pieces(monkeypatch, served):
+    monkeypatch.setattr(packages, "can_build", lambda: False)
+    monkeypatch.setattr(running, "_PIECE_TOKENS", 16)
+    check(compiled(), 9, 3, 12, 7, 5, 11, 2)
+    assert served
+
+
 def test_threads_may_call_at_once():
     model, done = compiled(), []
     check(model, 4)

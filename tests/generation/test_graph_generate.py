@@ -25,6 +25,7 @@ from qsubclass import (
 )
 from qsubclass.generation import generate as entry
 from qsubclass.generation import graphs, static
+from qsubclass.generation.calls import entries, is_cache
 
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 LIVELY = {"initializer_range": 0.2}
@@ -143,6 +144,31 @@ def test_left_padded_batches_outgrow_the_cache(gpu, family):
     assert len(gpu.captures) == 2
     assert_as_uncompiled(model, {"input_ids": sentences(5)[0][None]})
     assert len(gpu.captures) == 3
+
+
+def lfm2():
+    config = hf.Lfm2Config(**DECODER, **LIVELY, layer_types=["conv", "full_attention"])
+    return hf.Lfm2ForCausalLM(config).eval()
+
+
+def qwen3_5():
+    heads = {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "head_dim": 16}
+    sizes = {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+    kinds = ["linear_attention", "full_attention"]
+    config = hf.Qwen3_5TextConfig(**DECODER, **LIVELY, **heads, **sizes, layer_types=kinds)
+    return hf.Qwen3_5ForCausalLM(config).eval()
+
+
+@pytest.mark.parametrize("family", [lfm2, qwen3_5])
+def test_convolutions_and_recurrent_states_are_in_the_graph(gpu, family):
+    model = prepared(family(), gpu)
+    for lengths in ((3, 11, 7), (4, 1, 2)):
+        outputs = assert_as_uncompiled(model, padded(sentences(*lengths), "left"), new=12)
+        caches = (next(filter(is_cache, output.values())) for output in outputs)
+        states = [entries(cache.layers, ()).values() for cache in caches]
+        tensors = [list(filter(torch.is_tensor, state)) for state in states]
+        torch.testing.assert_close(*tensors, atol=2e-4, rtol=1e-4)
+    assert len(gpu.captures) == 2
 
 
 def test_a_window_that_only_the_cache_knows(gpu):

@@ -270,6 +270,27 @@ bool check_dense() {
   return true;
 }
 
+bool check_gemm() {
+  const int m = pick({up_to(9), up_to(70)}), n = up_to(150), k = pick({up_to(40), up_to(600)});
+  const Array a(Dtype(pick({0, 1, 2})), m * k), b(Dtype(pick({0, 1, 2})), k * n);
+  const bool turn_a = pick({0, 1}), turn_b = pick({0, 1}), rough = pick({0, 1, 1});
+  std::vector<float> c(m * n, 1);
+  const Matrix left = {a.halves.data(), a.dtype, {turn_a ? 1 : k, turn_a ? m : 1}};
+  const Matrix right = {b.halves.data(), b.dtype, {turn_b ? 1 : n, turn_b ? k : 1}};
+  const Gemm problem = {left, right, c.data(), n, m, n, k, -2, bool(k % 2), rough};
+  std::thread(gemm, problem, ThreadPool{up_to(3), run_on_threads}).join();
+  for (int i = 0; i < m * n; ++i) {
+    double wanted = !problem.overwrite;
+    for (int j = 0; j < k; ++j)
+      wanted -= 2. * a[i / n * left.strides[0] + j * left.strides[1]] *
+                b[j * right.strides[0] + i % n * right.strides[1]];
+    if (std::abs(c[i] - wanted) <= (rough ? 4e-4 * std::sqrt(k) : 6e-7 * k)) continue;
+    std::printf("gemm m %d, n %d, k %d: c[%d] is %g, not %g\n", m, n, k, i, c[i], wanted);
+    return false;
+  }
+  return true;
+}
+
 std::vector<float> some(int size) {
   const Array array(Dtype::float32, size);
   std::vector<float> values(size);
@@ -458,6 +479,7 @@ int main() {
   for (int i = 0; i < kProblems; ++i)
     failures += !(i % 11 == 0   ? check_attention()
                   : i % 23 == 0 ? check_dense()
+                  : i % 29 == 0 ? check_gemm()
                   : i % 37 == 0 ? check_rounding()
                   : i % 3 == 0  ? check_type(kTypes[i / 3 % std::size(kTypes)])
                                 : check(random_problem(Layout(i % 5))));

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from qsubclass.kernels import attention, cpu
-from qsubclass.kernels.attention import attention, decode_attention, narrow_rows, widen_rows
+from qsubclass.kernels.attention import decode_attention, narrow_rows, widen_rows
 
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
 
@@ -169,7 +169,7 @@ def test_an_int8_cache(size, group, queries):
         {"is_causal": True},
         {"is_causal": True, "scale": 0.5},
         {"attn_mask": torch.arange(150).expand(2, 1, 1, 150) % 3 > 0},
-        {"attn_mask": torch.arange(150) % 3 > 0},
+        {"attn_mask": torch.arange(150)[None] % 3 > 0},
     ],
 )
 @pytest.mark.parametrize("key_heads", [1, 2, 4])
@@ -179,4 +179,6 @@ def test_the_stand_in_for_pytorchs_attention_gives_its_results(dtype, options, k
     options = options | {"enable_gqa": key_heads == 2}
     expected = F.scaled_dot_product_attention(q.double(), k.double(), v.double(), **options)
     atol = 0.02 if dtype == torch.bfloat16 else 1e-5
-    torch.testing.assert_close(attention(q, k, v, **options).double(), expected, atol=atol, rtol=0)
+    torch.testing.assert_close(
+        attention.attention(q, k, v, **options).double(), expected, atol=atol, rtol=0
+    )

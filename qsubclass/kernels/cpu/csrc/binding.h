@@ -61,6 +61,14 @@ inline Tensor new_tensor(const std::vector<int64_t>& sizes, ScalarType type) {
   return Tensor(handle);
 }
 
+// A contiguous tensor like `model`, but for the size of its last axis.
+inline Tensor new_like(const Tensor& model, int64_t last_size) {
+  const auto leading = model.sizes();
+  std::vector<int64_t> sizes(leading.begin(), leading.end());
+  sizes.back() = last_size;
+  return new_tensor(sizes, model.scalar_type());
+}
+
 // Every call of the arithmetic takes these threads, so this is also where a processor is checked.
 inline ThreadPool torch_threads() {
   static const std::string missing = missing_features(QS_FEATURES);

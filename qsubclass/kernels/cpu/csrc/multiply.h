@@ -1,6 +1,7 @@
 // One panel times a band of rows: the loops around the register tiles, and what they prefetch.
 #pragma once
 
+#include "fp8_rows.h"
 #include "tiles.h"
 
 namespace qsubclass {
@@ -55,6 +56,12 @@ struct Multiplication {
   // The same for float rows. `weights` has room for kFloatSteps steps of one tile's columns.
   void add_floats(const Inputs& inputs, int64_t begin, int64_t end, float* weights,
                   float* sums) const {
+    if (!kind.width && kind.bits == 8 && inputs.rows <= std::min(kMostFp8Rows, kFloatRows))
+      return with_constant<1, kMostFp8Rows>(inputs.rows, [&](auto rows) {
+        const auto* x = reinterpret_cast<const float*>(inputs.values);
+        for (int column = 0; column < panel.blocks * kBlock; column += kBlock)
+          fp8_rows<rows()>(panel, shape, column, x, sums + column);
+      });
     const int64_t tiles = ceil_div(end - begin, kFloatRows) * (kPanel / kTileColumns);
     Prefetcher ahead = upcoming.over(tiles * shape.steps * kQuads);
     for (int64_t step = 0; step < shape.steps; step += kFloatSteps) {
