@@ -87,8 +87,9 @@ def attention(*args: Any, **kwargs: Any) -> Tensor:
 def _suits_kernel(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> bool:
     alike = q.dtype == k.dtype == v.dtype and len(q) == len(k) and k.shape[:3] == v.shape[:3]
     heads = q.shape[1] % k.shape[1] == 0 if grouped else q.shape[1] == k.shape[1]
-    widened = fastest_cpu_dtype(q.dtype) == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return alike and heads and widened and q.dtype in FLOAT_DTYPES
+    faster = q.shape[2] == 1 or fastest_cpu_dtype(q.dtype) == torch.float32
+    is_float = q.dtype in FLOAT_DTYPES and not torch.is_autocast_enabled("cpu")
+    return alike and heads and faster and is_float
 
 
 def _plainly(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Tensor:

@@ -10,6 +10,7 @@ from reference import byte_tokenizer
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, trainers
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
+from qsubclass.checkpoints.gguf import splitting, vocabulary
 from qsubclass.checkpoints.gguf.splitting import RULES
 
 gguf = pytest.importorskip("gguf")
@@ -52,6 +53,14 @@ def test_all_three_tokenize_alike(name, tmp_path):
     assert (len(loaded), loaded.eos_token) == (len(tokenizer), tokenizer.eos_token)
     assert loaded.chat_template == tokenizer.chat_template
     assert llama_cpp().tokens(file, texts) == expected
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_another_writers_name_for_a_rule_splits_as_in_llama_cpp(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(splitting, "rule_name", lambda spec: name)
+    write_model(tiny(num_hidden_layers=1), file := tmp_path / "model.gguf", byte_level(LLAMA3))
+    monkeypatch.setattr(vocabulary, "OWN_KEY", "absent")
+    assert load_tokenizer(str(file))(TEXTS)["input_ids"] == llama_cpp().tokens(file, TEXTS)
 
 
 def test_named_chat_templates_come_back(tmp_path):

@@ -83,6 +83,12 @@ def test_what_transformers_cannot_read(tmp_path, family, rules, words):
     assert re.search(words, saved("transformers", family(), rules, tmp_path))
 
 
+def test_a_model_that_compressed_tensors_has_loaded_is_not_quantized_again(tmp_path):
+    saved("transformers", llama(), {}, tmp_path)
+    with pytest.raises(ValueError, match="quantize_pretrained"):
+        quantize_(hf.LlamaForCausalLM.from_pretrained(tmp_path), INT8)
+
+
 def test_joined_layers_are_all_written_asymmetric_and_load_as_they_were(tmp_path):
     model = llama(num_hidden_layers=1)
     assert not saved("vLLM", model, {"*.q_proj": ASYMMETRIC}, tmp_path)

@@ -6,7 +6,7 @@ SPACE = "▁"
 _SUFFIXES = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _BLANKS = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_DIGIT, _LEAD = r"\p{N}", r"[^\r\n\p{L}\p{N}]?"
+_DIGIT, _THREE_DIGITS, _LEAD = r"\p{N}", r"\p{N}{1,3}", r"[^\r\n\p{L}\p{N}]?"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 
 
@@ -34,12 +34,12 @@ class Rule(NamedTuple):
 _RULES = {
     "gpt-2 phi-2 mpt olmo": Rule((_GPT2,)),
     "smollm starcoder refact command-r": Rule((_DIGIT, _GPT2)),
-    "llama-bpe llama3 llama-v3 falcon3 lfm2": Rule((_by_words(r"\p{N}{1,3}"),), ignore_merges=True),
-    "smaug-bpe dbrx": Rule((_by_words(r"\p{N}{1,3}"),)),
+    "llama-bpe llama3 llama-v3 falcon3 pixtral lfm2": Rule((_by_words(_THREE_DIGITS),), True),
+    "smaug-bpe dbrx": Rule((_by_words(_THREE_DIGITS),)),
     "qwen2 deepseek-r1-qwen stablelm2": Rule((_by_words(_DIGIT),)),
     "qwen35": Rule((_WITH_MARKS,)),
-    "tekken pixtral": Rule((_by_case(_DIGIT),), ignore_merges=True),
-    "gpt-4o llama4": Rule((_by_case(r"\p{N}{1,3}", _SUFFIXES + "?"),)),
+    "tekken": Rule((_by_case(_DIGIT),), ignore_merges=True),
+    "gpt-4o llama4": Rule((_by_case(_THREE_DIGITS, _SUFFIXES + "?"),)),
 }
 RULES = {name: rule for names, rule in _RULES.items() for name in names.split()}
 """For byte-level BPE, by `tokenizer.ggml.pre`. A rule's first name is the one that is written."""
