@@ -255,5 +255,5 @@ def _squares(
 
 def _row_errors(difference: Tensor, statistics: Statistics | None) -> Tensor:
     """[N]: d·H·dᵀ for each row d."""
-    weighted = difference if statistics is None else linear(difference, statistics.hessian)
+    weighted = linear(difference, statistics.hessian, rough=True) if statistics else difference
     return (weighted * difference).sum(1).clamp_(min=0)

@@ -14,7 +14,7 @@ SKETCH_ROWS = 256
 _PROBES, _BAND = 64, 256
 _MIN_PIVOT = 1e-6
 _MAX_DAMPING = 16.0
-_SAFE_RIDGE = 0.1  # times the mean of diag(H): it then dwarfs the errors of rough products
+_SAFE_RIDGE = 0.1  # times the mean of diag(H)
 _OUTLIER = 100  # times the median of diag(H)
 _WIDE = 1024
 """From this many columns, factorizations are slow enough to be worth saving"""
@@ -55,7 +55,7 @@ class Factor:
     def sketch(self) -> Tensor:
         """[SKETCH_ROWS, K] S, for which ‖S·d‖² is d·H·dᵀ, damped, give or take a tenth."""
         mixes = normal(SKETCH_ROWS, len(self.order)).to(self.pivots) * self.pivots.sqrt()
-        return matmul(mixes / SKETCH_ROWS**0.5, self.feedback)
+        return matmul(mixes / SKETCH_ROWS**0.5, self.feedback, rough=True)
 
 
 def level_of(diagonal: Tensor) -> float:
@@ -148,17 +148,22 @@ def _repair(lower: Tensor, held: Tensor, sketches: Tensor) -> tuple[float, float
     return share.item(), (share * (2 * explained - share * size)).item()
 
 
-def solve(lower: Tensor, rows: Tensor) -> Tensor:
+def is_well_damped(hessian: Tensor, ridge: float) -> bool:
+    """Whether the ridge dwarfs the errors of rough products."""
+    return ridge >= _SAFE_RIDGE * hessian.diagonal().mean().item()
+
+
+def solve(lower: Tensor, rows: Tensor, rough: bool = False) -> Tensor:
     """rows · (L·Lᵀ)⁻¹."""
     band, k = _BAND if lower.is_cpu else len(lower), len(lower)
     result, spans = rows.clone(memory_format=torch.contiguous_format), range(0, k, band)
     for start in spans:  # result · Lᵀ = rows
         here, part = slice(start, start + band), result[:, start : start + band]
-        add_product_(part, result[:, :start], lower[here, :start].T, -1.0)
+        add_product_(part, result[:, :start], lower[here, :start].T, -1.0, rough=rough)
         part.copy_(torch.linalg.solve_triangular(lower[here, here].T, part, upper=True, left=False))
     for start in reversed(spans):
         here, part = slice(start, start + band), result[:, start : start + band]
-        add_product_(part, result[:, here.stop :], lower[here.stop :, here], -1.0)
+        add_product_(part, result[:, here.stop :], lower[here.stop :, here], -1.0, rough=rough)
         part.copy_(torch.linalg.solve_triangular(lower[here, here], part, upper=False, left=False))
     return result
 
@@ -175,7 +180,7 @@ def cholesky(hessian: Tensor, ridge: float) -> Tensor | None:
     diagonal = upper.diagonal().add_(ridge).clone()
     # On a CPU, by bands of rows, so that most of the work is our own product.
     band = _BAND if hessian.is_cpu else k
-    rough = ridge >= _SAFE_RIDGE * hessian.diagonal().mean().item()
+    rough = is_well_damped(hessian, ridge)
     for start in range(0, k, band):
         end = start + band
         rows = upper[start:end, start:]

@@ -41,7 +41,7 @@ class GPTQConfig(Config):
     damping: float = 0.01
     """Share of the Hessian's mean diagonal added to it. Raised, and reported, where that helps."""
     block_size: int = 128
-    """Columns solved between updates of the rest. Changes speed, not the result."""
+    """The fewest columns solved between updates of the rest. Changes speed, not the result."""
     weigh_tokens: bool = False
     """Weigh the tokens that matter most, which a backward pass finds. Never with `fast`."""
 
@@ -71,9 +71,10 @@ class GPTQConfig(Config):
             room = _MAX_REPAIR * target.norm(dim=1) / repair.norm(dim=1)
             target = target.addcmul(repair, room.nan_to_num_(0).clamp_(max=1)[:, None])
         wanted = target.T.contiguous().index_select(0, factor.order)
-        levels, errors = sweep(wanted, factor, grids, width, self.block_size)
+        block = max(self.block_size, len(wanted) // 32)
+        levels, errors = sweep(wanted, factor, grids, width, block)
         if not self.fast:
-            refine(levels, errors, statistics.hessian, factor, grids, width, self.block_size)
+            refine(levels, errors, statistics.hessian, factor, grids, width, block)
         affine = grids.affine(levels.index_select(0, factor.order.argsort()).T)
         return Fit(affine, target, factor)
 

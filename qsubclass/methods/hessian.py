@@ -14,6 +14,7 @@ from qsubclass.methods.factors import (
     cholesky,
     choose_ridges,
     factorize,
+    is_well_damped,
     normal,
     solve,
 )
@@ -174,19 +175,22 @@ class Statistics:
             self._regressions[damping] = cholesky(self.hessian, ridges.for_repair)
         if (lower := self._regressions[damping]) is None:
             return None
+        rough = is_well_damped(self.hessian, ridges.for_repair)
         if (
             self._output_drift is None
             and self._input_drift is not None
             and len(weight) > len(lower)
         ):
             if damping not in self._corrections:  # which tall weights, and their siblings, repay
-                self._corrections[damping] = solve(lower, self._input_drift).mul_(ridges.share)
+                self._corrections[damping] = solve(lower, self._input_drift, rough).mul_(
+                    ridges.share
+                )
             return matmul(weight[rows], self._corrections[damping], rough=True)
         drift = None if self._output_drift is None else self._output_drift[rows]
         if self._input_drift is not None:
             inherited = matmul(weight[rows], self._input_drift, rough=True)
             drift = inherited if drift is None else inherited.add_(drift)
-        return None if drift is None else solve(lower, drift).mul_(ridges.share)
+        return None if drift is None else solve(lower, drift, rough).mul_(ridges.share)
 
     def factor(self, damping: float, width: int = 1) -> Factor:
         """Factor H + d · mean(diag H) · I, where d is `damping` or as much more as helps.

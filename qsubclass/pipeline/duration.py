@@ -7,7 +7,7 @@ import torch
 from qsubclass.kernels.dense import linear
 from qsubclass.pipeline.plan import Plan
 
-_OVERHEAD = 1.4
+_OVERHEAD = 1.7
 """A run's time over that of its products, as measured on models of 135M and 1.7B parameters"""
 _WORTH_SAYING = 2e12
 
@@ -33,7 +33,7 @@ def forecast(plan: Plan, tokens: int, device: torch.device) -> str | None:
     x, seconds = torch.ones(1024, 1024, device="cpu"), []
     for _ in range(3):
         started = time.perf_counter()
-        linear(x, x)
+        linear(x, x, rough=True)
         seconds.append(time.perf_counter() - started)
     minutes = max(1, round(_OVERHEAD * work / (2 * 1024**3) * min(seconds) / 60))
     return f"about {minutes} minute{'s' * (minutes > 1)}"

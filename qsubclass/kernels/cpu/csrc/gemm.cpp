@@ -14,7 +14,7 @@ namespace qsubclass {
 namespace {
 
 constexpr int kRows = kFloatRows, kColumns = kTileVectors * kLanes;
-constexpr int64_t kDepth = 256, kBandStrips = 88;
+constexpr int64_t kDepth = kColumns > 16 ? 256 : 512, kBandStrips = 88;  // of pairs, for L1
 constexpr int64_t kTaskColumns = 2048, kProductsPerThread = 1 << 20;
 
 thread_local Scratch pack_scratch;
@@ -155,6 +155,7 @@ __attribute__((noinline)) void pair_tile(const Strip<kRows>& left, const Strip<k
   Words sums[kRows][kTileVectors] = {};
   const uint32_t *a = left.pairs, *b = right.pairs;
   do {
+    prefetch(a, sizeof left), prefetch(a, sizeof left + kRows * 8);  // the band's next strip
     QS_UNROLLED (int k = 0; k < 4; ++k, a += kRows, b += kColumns) {
       Words row[kTileVectors];
       QS_UNROLLED (int v = 0; v < kTileVectors; ++v) row[v] = load<Words>(b + v * kLanes);
@@ -207,8 +208,10 @@ void multiply(const Gemm& p, int64_t row, int64_t rows, int64_t column, int64_t 
       {ceil_div(rows, kRows) * int64_t(sizeof(Strip<kRows>)), int64_t(sizeof(Strip<kColumns>))});
   auto* band = reinterpret_cast<Strip<kRows>*>(room[0]);
   auto& strip = *reinterpret_cast<Strip<kColumns>*>(room[1]);
-  for (int64_t k = 0; k < p.k; k += kDepth) {
-    const int64_t depth = std::min(kDepth, p.k - k), size = size_of(p.b.dtype);
+  const int64_t blocks = ceil_div(p.k, p.rough ? kDepth : kDepth / 2);
+  const int64_t step = round_up(ceil_div(p.k, blocks), 2 * kLanes);
+  for (int64_t k = 0; k < p.k; k += step) {
+    const int64_t depth = std::min(step, p.k - k), size = size_of(p.b.dtype);
     const Lines<kRows> a = {p.a, p.a.strides[0], p.a.strides[1], row + rows, k, depth};
     const Lines<kColumns> b = {p.b, p.b.strides[1], p.b.strides[0], column + columns, k, depth};
     for (int64_t m = 0; m < rows; m += kRows)
