@@ -59,6 +59,19 @@ def make_files(args):
     return files | {"qsubclass": args.work / "ours/model.gguf"}
 
 
+def in_llama_cpp(python, files, windows, **job):
+    """Each file's speeds; and its KL, if one of the files is named "float"."""
+    job |= {"files": {name: str(file) for name, file in files.items()}}
+    job |= {"windows": [ids[0].tolist() for ids in windows]}
+    command = [python, Path(__file__).with_name("gguf_kl_peer.py")]
+    done = subprocess.run(
+        command, input=json.dumps(job), capture_output=True, text=True, errors="replace"
+    )
+    if done.returncode:
+        raise SystemExit(f"llama.cpp failed:\n{done.stderr[-4000:]}")
+    return json.loads(done.stdout)
+
+
 def report(files, results):
     print(f"{'file':<11}{'bytes':>12}{'of tensors':>12}{'KL':>9}{'tokens/s':>10}  against Q4_0")
     for name, result in results.items():
@@ -103,16 +116,9 @@ def main():
         files = make_files(args)
         scored = wikitext.windows(args.text, args.model, "test", args.scored)
         job = {key: getattr(args, key) for key in ("rounds", "tokens", "threads")}
-        job |= {"files": {name: str(file) for name, file in files.items()}}
-        job |= {"windows": [ids[0].tolist() for ids in scored]}
-        command = [args.llama_python, Path(__file__).with_name("gguf_kl_peer.py")]
-        done = subprocess.run(
-            command, input=json.dumps(job), capture_output=True, text=True, errors="replace"
-        )
-        if done.returncode:
-            raise SystemExit(f"llama.cpp failed:\n{done.stderr[-4000:]}")
+        results = in_llama_cpp(args.llama_python, files, scored, **job)
         print(f"{args.model}, {args.scored} windows, {args.threads} threads")
-        report(files, json.loads(done.stdout))
+        report(files, results)
 
 
 if __name__ == "__main__":

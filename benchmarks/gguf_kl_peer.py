@@ -60,9 +60,9 @@ def main() -> None:
     length = max(len(windows[0]), PROMPT + job["tokens"])
     llama_cpp.llama_backend_init()
     models = {name: Model(file, length, job["threads"]) for name, file in job["files"].items()}
-    reference = models.pop("float")
+    reference = models.pop("float", None)
     results = {name: {"kl": 0.0, "speeds": []} for name in models}
-    for ids in windows:
+    for ids in windows if reference else ():
         expected = reference.log_probabilities(ids)
         weights = np.exp(expected)
         for name, model in models.items():

@@ -9,6 +9,7 @@ matrices: a few weights of the first blocks, by their squared output error on un
 peer: llama-quantize's file, with an importance matrix.
 ours, gguf: `qsubclass quantize --size`, in our own format and as GGUF, with its time and memory.
 score: KL from the float32 model on the test text, with exact activations, of each file in DIR.
+speed: decoding of our GGUF file against the peer's, both in llama.cpp. It needs --llama-python.
 """
 
 import argparse
@@ -20,6 +21,8 @@ from pathlib import Path
 import torch
 import wikitext
 from accuracy import score as kl_and_perplexity
+from decode import spread
+from gguf_kl import in_llama_cpp
 from llama_quantize import importance_matrix, llama_quantize, quantize_file, write_imatrix
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -109,12 +112,21 @@ def score(args):
             print(f"{name:<10}{open_source(path).files.disk_bytes / 2**20:8.1f} MiB   KL {kl:.4f}")
 
 
+def speed(args):
+    files = {"ours": args.work / "gguf/model.gguf", "peer": args.work / "peer.gguf"}
+    windows, threads = wikitext.windows(args.text, args.model, "test", 1), torch.get_num_threads()
+    found = in_llama_cpp(args.llama_python, files, windows, rounds=5, tokens=32, threads=threads)
+    pairs = zip(found["ours"]["speeds"], found["peer"]["speeds"], strict=True)
+    print(f"Decoding in llama.cpp, against {PEER}: {spread([a / b for a, b in pairs])}")
+
+
 STEPS = {
     "matrices": matrices,
     "peer": peer,
     "ours": lambda args: quantize(args, "ours"),
     "gguf": lambda args: quantize(args, "gguf", "--format", "gguf"),
     "score": score,
+    "speed": speed,
 }
 
 
@@ -127,6 +139,7 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--work", type=Path, required=True, help="a folder that keeps the files")
     parser.add_argument("--llama-bin", help="a folder that holds llama-quantize")
+    parser.add_argument("--llama-python", help="a Python with llama-cpp-python")
     parser.add_argument("--size", default="895MiB", help="of our files; that is the peer's")
     parser.add_argument(
         "--blocks", type=int, default=2, help="for `matrices`, which takes the last"
