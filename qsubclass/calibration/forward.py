@@ -192,11 +192,8 @@ class Forward(TorchFunctionMode):
         inputs = list(tensors_in((args, kwargs)))
         device = self.scheduler.device
         is_heavy = device is not None and name_of(func) in _HEAVY
-        run = (
-            attention
-            if func is F.scaled_dot_product_attention and not torch.is_grad_enabled()
-            else func
-        )
+        is_attention = func is F.scaled_dot_product_attention and not torch.is_grad_enabled()
+        run = attention if is_attention else func
         if is_heavy and all(type(tensor) in (Tensor, nn.Parameter) for tensor in inputs):
             moved = pytree.tree_map_only(Tensor, lambda t: t.to(device), (args, kwargs))
             result = run(*moved[0], **moved[1]).to(inputs[0].device)

@@ -296,10 +296,8 @@ def _lengths(a: Seen, b: Seen) -> tuple[Length, ...]:
     """Not of another block's layer whose keys it also reads: those have their length."""
     lengths = []
     for number, m in a.lengths.items():
-        stored = (a.state.get((number, name)) for name in ("keys", "values"))
-        if number in a.appended or a.recorder.read.isdisjoint(
-            map(id, filter(torch.is_tensor, stored))
-        ):
+        stored = [a.state[at] for at in ((number, "keys"), (number, "values")) if at in a.state]
+        if number in a.appended or a.recorder.read.isdisjoint(map(id, stored)):
             n, slides = b.lengths[number], upstream.window_of(a.found[number])
             # Past a window, it is no longer the number of the keys, as it is in the probes.
             lengths.append(Length(number, (m + 5, n + 10, number) if slides else _axis(m, n)))

@@ -79,9 +79,8 @@ class StaticStep:
         if (mask := inputs.get("attention_mask")) is not None:
             self.mask[:, :length] = mask
         _copy_state(_state_in(cache.layers), self._state)
-        for ours, theirs in zip(
-            *(filter(_has_keys, c) for c in (self.layers, cache.layers)), strict=True
-        ):
+        keyed = (filter(_has_keys, layers) for layers in (self.layers, cache.layers))
+        for ours, theirs in zip(*keyed, strict=True):
             for buffer, states in ((ours.keys, theirs.keys), (ours.values, theirs.values)):
                 # A mask would not hide an earlier call's NaN. A window's cache has only its end.
                 buffer.zero_()[:, :, length - states.shape[2] : length] = states
@@ -167,9 +166,8 @@ class _Block:
                 for cache in filter(is_cache, (*args, *kwargs.values())):
                     watches.enter_context(watched(cache, self._taken.__setitem__))
                 return _call(self.block, *args, **kwargs)
-        if not all(
-            map(_has_keys, self._taken.values())
-        ):  # each would need a compilation of its own
+        # A block with other state names its layer by number, so each would compile anew.
+        if not all(map(_has_keys, self._taken.values())):
             return _call(self.block, *args, **kwargs)
         args, kwargs = tuple(map(self._view, args)), {k: self._view(v) for k, v in kwargs.items()}
         return self._compiled(self.block, *args, **kwargs)

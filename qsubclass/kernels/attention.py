@@ -23,6 +23,7 @@ from qsubclass.kernels.ops import triton_for
 from qsubclass.kernels.schemas import define, library
 
 SCALE_BYTES = 2
+_LARGEST_MASK = 4096 * 4096
 
 
 def narrow_rows(x: Tensor) -> Tensor:
@@ -76,7 +77,8 @@ def attention(*args: Any, **kwargs: Any) -> Tensor:
     plain = all(type(t) is Tensor and t.is_cpu and t.dim() == 4 and t.numel() for t in given)
     if plain and len(args) == 3 and _suits_kernel(*args, kwargs.get("enable_gqa", False)):
         options = kwargs
-        if kwargs.get("is_causal") and kwargs.get("attn_mask") is None:
+        is_short = args[0].shape[2] * args[1].shape[2] <= _LARGEST_MASK
+        if kwargs.get("is_causal") and kwargs.get("attn_mask") is None and is_short:
             mask = args[0].new_ones(1, 1, args[0].shape[2], args[1].shape[2], dtype=torch.bool)
             options = kwargs | {"is_causal": False, "attn_mask": mask.tril_()}
         if (ours := in_place_of_sdpa(args, options)) and cpu.load():
