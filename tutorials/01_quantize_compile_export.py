@@ -20,11 +20,15 @@ original = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval(
 model = copy.deepcopy(original)
 torch.set_grad_enabled(False)
 
-# 1. Quantize. With no calibration=, the model writes its own calibration text. An output head stays
-# float unless it is named; this one is tied to the embedding, so one int8 tensor will serve both.
-# int8 activations are the fastest on a CPU. fast=True saves time here, at some cost in accuracy.
+# 1. Quantize. Any text serves for calibration; without one, the model writes its own, which takes
+# longer. An output head stays float unless it is named; this one is tied to the embedding, so one
+# int8 tensor will serve both. int8 activations are the fastest on a CPU. fast=True saves time here,
+# at some cost in accuracy.
+docs = Path(__file__).parents[1] / "docs"
+texts = [(docs / page).read_text("utf-8") for page in ("guide.md", "accuracy.md")]
 config = gptq_int4(group_size=64, activations="int8", fast=True)
-print(quantize_(model, {"lm_head": int8_weight_only(), "*": config}))
+rules = {"lm_head": int8_weight_only(), "*": config}
+print(quantize_(model, rules, calibration=texts, tokenizer=tokenizer))
 
 # 2. Compile. The first call of generate does the work, and later runs find it on disk.
 compile_(model)
