@@ -7,8 +7,8 @@ import torch
 from qsubclass.kernels.dense import linear
 from qsubclass.pipeline.plan import Plan
 
-_OVERHEAD = 1.7
-"""A run's time over that of its products, as measured on models of 135M and 1.7B parameters"""
+_OVERHEAD = 2.0
+"""A run's time over that of its products, as measured on a model of 1.7B parameters"""
 _WORTH_SAYING = 2e12
 
 
