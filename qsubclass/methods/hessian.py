@@ -23,7 +23,7 @@ from qsubclass.rotation import Rotation
 _MIN_BAND, _TILE = 144, 256
 _HELD_OUT_RUN = 512  # neighbouring tokens are alike, so they are held out together
 _SKETCH = 32
-_WIDE = 2048  # from here on it is quicker to rotate the inputs than their sums
+_TURNS_INPUTS = 2048  # from this width, it is quicker to rotate the inputs than their sums
 
 
 class Statistics:
@@ -41,7 +41,7 @@ class Statistics:
         self._input_drift: Tensor | None = None
         self._output_drift: Tensor | None = None
         self._sketches = torch.zeros(2, _SKETCH, k, dtype=torch.float32, device=device)
-        self._rotation = rotation if k >= _WIDE else None
+        self._rotation = rotation if k >= _TURNS_INPUTS else None
         self._forget()
 
     def _forget(self) -> None:
@@ -182,9 +182,8 @@ class Statistics:
             and len(weight) > len(lower)
         ):
             if damping not in self._corrections:  # which tall weights, and their siblings, repay
-                self._corrections[damping] = solve(lower, self._input_drift, rough).mul_(
-                    ridges.share
-                )
+                correction = solve(lower, self._input_drift, rough)
+                self._corrections[damping] = correction.mul_(ridges.share)
             return matmul(weight[rows], self._corrections[damping], rough=True)
         drift = None if self._output_drift is None else self._output_drift[rows]
         if self._input_drift is not None:

@@ -51,18 +51,15 @@ struct Columns {
   const uint32_t* codes;
   int64_t grid;  // index of the first group's scales and zeros
 
-  Columns() = default;
   QS_INLINE Columns(const Panel& panel, const Geometry& shape, int bits, int first) {
     const int64_t block = std::min<int64_t>(first / kBlock, panel.blocks - 1);
     codes = panel.codes + block * shape.steps * bits * kBlock + first % kBlock;
     grid = block * shape.groups * kBlock + first % kBlock;
   }
 
-  QS_INLINE const char* scale_address(const Panel& panel, int64_t group) const {
-    return panel.scales + (grid + group * kBlock) * size_of(panel.scale_dtype);
-  }
   QS_INLINE Floats scales(const Panel& panel, int64_t group) const {
-    return load_floats(scale_address(panel, group), panel.scale_dtype);
+    const Dtype dtype = panel.scale_dtype;
+    return load_floats(panel.scales + (grid + group * kBlock) * size_of(dtype), dtype);
   }
   QS_INLINE Words zeros(const Panel& panel, int64_t group) const {
     return load_uint8(panel.zeros + grid + group * kBlock);
